@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "splitfuse/dtype.hpp"
+#include "splitfuse/view.hpp"
+
+namespace splitfuse {
+
+enum class Layout : uint8_t {
+  kHND,  ///< [pages, heads, page_size, dim]
+  kNHD,  ///< [pages, page_size, heads, dim]
+};
+
+/// All that a plan needs to know about a cache.
+struct CacheGeometry {
+  int64_t num_pages = 0;
+  int64_t page_size = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;  ///< A whole key, with its rotary part.
+  int64_t value_dim = 0;
+  bool packed = false;  ///< Wraps arrays without a page axis, which count as one page.
+
+  friend bool operator==(const CacheGeometry&, const CacheGeometry&) = default;
+};
+
+/// How the int8 keys, or values, of a cache stand for numbers: x = (stored + offset) * scale.
+/// Both arrays are float32.
+struct Quantization {
+  /// Static, and copied: [1], [dim] or [heads or 1, dim or 1]; positive and finite.
+  /// Dynamic, shared with the caller and filled by `write`: [pages, heads, page_size] in either
+  /// layout. A cache that is only read may have 1 for any of these axes.
+  ConstView scale{};
+  /// Only with a static scale, and shaped like one.
+  ConstView offset{};
+};
+
+struct CacheOptions {
+  int64_t value_dim = 0;  ///< 0 means `head_dim`.
+  /// Latent attention: a value is the first `value_dim` channels of its key, and takes no memory.
+  bool values_in_keys = false;
+  /// Static scales for int8. Without them a cache keeps a scale per token and head.
+  Quantization key_quantization{};
+  Quantization value_quantization{};
+};
+
+struct WrapOptions {
+  Layout layout = Layout::kHND;
+  /// The last channels of each key, where they are stored apart: like `keys` but for its width.
+  ConstView key_rope{};
+  /// Required for int8.
+  Quantization key_quantization{};
+  Quantization value_quantization{};
+  /// Refuse every write. Set it unless all the wrapped arrays, scales included, may be written.
+  bool read_only = false;
+  /// Kept alive as long as any copy of the cache.
+  std::shared_ptr<const void> owner{};
+};
+
+struct CacheStorage;
+
+/// The keys and values of one layer, in pages. Slot s is row s % page_size of page s / page_size.
+/// A cache is a handle: copies share the pages. Slots and pages are int32 or int64 arrays.
+class KVCache {
+ public:
+  /// Allocates zeroed pages of float32, bfloat16, float16 or int8.
+  KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim, DType dtype,
+          const CacheOptions& options = {});
+
+  /// Uses the caller's memory, at any strides with a contiguous last axis. Arrays without the page
+  /// axis make a packed cache. `values` may be the first channels of `keys`.
+  static KVCache wrap(const View& keys, const View& values, const WrapOptions& options = {});
+  /// The same for memory that must not be written.
+  static KVCache wrap_read_only(const ConstView& keys, const ConstView& values,
+                                WrapOptions options = {});
+
+  /// Converts or quantises k [tokens, kv_heads, head_dim] and v [tokens, kv_heads, value_dim] into
+  /// `slots` [tokens]; int8 rows go into an int8 cache with static scales as they are. Slot -1 is
+  /// skipped, and of tokens with the same slot the last stays. `k_rope` gives the last channels of
+  /// the keys apart. Where the values lie in the keys, `v` is left out or is that part of `k`.
+  void write(const ConstView& k, const ConstView& v, const ConstView& slots,
+             const ConstView& k_rope = {});
+
+  /// The inverse of `write`, into float arrays, or int8 ones for an int8 cache's stored integers.
+  /// Slot -1 reads as zeros. Either of `k` and `v` may be left out.
+  void read(const ConstView& slots, const View& k, const View& v) const;
+
+  /// Copies whole pages, scales included, as if one pair after another.
+  void copy_pages(const ConstView& sources, const ConstView& targets);
+  /// Copies single tokens in the same way.
+  void copy_slots(const ConstView& sources, const ConstView& targets);
+
+  [[nodiscard]] const CacheGeometry& geometry() const;
+  [[nodiscard]] DType dtype() const;
+  /// Bytes of keys, values and dynamic scales.
+  [[nodiscard]] int64_t num_bytes() const;
+
+ private:
+  explicit KVCache(std::shared_ptr<const CacheStorage> storage);
+  friend const CacheStorage& storage_of(const KVCache& cache);
+
+  std::shared_ptr<const CacheStorage> storage_;
+};
+
+}  // namespace splitfuse

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "splitfuse/runtime.hpp"
+
+namespace splitfuse {
+
+/// Calls body(0) to body(count - 1) through the host's parallel-for, or OpenMP.
+void run_workers(int count, const std::function<void(int)>& body);
+
+/// Calls task(index, worker) for each index below `count`, on up to `max_workers` threads.
+/// Workers take indices in order from one queue, so any number of them finishes the job, and no
+/// two calls with the same `worker` run at once. `task` must not throw. Allocates nothing.
+template <class Task>
+void run_tasks(int64_t count, int max_workers, const Task& task) {
+  const auto workers = static_cast<int>(std::min<int64_t>(count, max_workers));
+  if (workers <= 1) {
+    for (int64_t index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  std::atomic<int64_t> next = 0;
+  const auto drain = [&](int worker) {
+    for (int64_t index = next++; index < count; index = next++) task(index, worker);
+  };
+  run_workers(workers, std::cref(drain));
+}
+
+/// Calls task(begin, end) on ranges that cover [0, count), for work that moves memory.
+template <class Task>
+void run_ranges(int64_t count, int64_t bytes_per_index, const Task& task) {
+  constexpr int64_t kBytesPerTask = 64 << 10;  // A few microseconds: the cost of waking a thread.
+  const int64_t step = std::max<int64_t>(1, kBytesPerTask / std::max<int64_t>(1, bytes_per_index));
+  run_tasks((count + step - 1) / step, num_threads(), [&](int64_t index, int /*worker*/) {
+    task(index * step, std::min(count, (index + 1) * step));
+  });
+}
+
+}  // namespace splitfuse
