@@ -1,6 +1,7 @@
 #pragma once
 
 #include "splitfuse/batch.hpp"
+#include "splitfuse/convolution.hpp"
 #include "splitfuse/dtype.hpp"
 #include "splitfuse/error.hpp"
 #include "splitfuse/kv_cache.hpp"
@@ -8,6 +9,9 @@
 #include "splitfuse/merge.hpp"
 #include "splitfuse/options.hpp"
 #include "splitfuse/plan.hpp"
+#include "splitfuse/replay.hpp"
 #include "splitfuse/runtime.hpp"
+#include "splitfuse/sequences.hpp"
 #include "splitfuse/shard.hpp"
+#include "splitfuse/step.hpp"
 #include "splitfuse/view.hpp"
