@@ -1,0 +1,15 @@
+"""The list of subcommands."""
+
+import typer
+
+from splitfuse.cli.generate import generate
+from splitfuse.cli.info import info
+
+app = typer.Typer(
+    help="Paged, fused attention for language models on CPUs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(info)

@@ -1,0 +1,82 @@
+"""`splitfuse generate`: its options. The work is in `generation`, which imports PyTorch."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from splitfuse._extras import require
+from splitfuse.cli.interrupts import exit_at_once_on_interrupt
+from splitfuse.cli.prompt import read_prompt
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class WeightType(Enum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+
+
+class CacheType(Enum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    INT8 = "int8"
+
+
+def generate(
+    prompt: Annotated[
+        str | None, Argument(help="The prompt. With --file, it follows the file's text.")
+    ] = None,
+    *,
+    file: Annotated[
+        Path | None, Option("--file", "-f", help="A text file, or - for standard input.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(help="The file's encoding, if it is not UTF-8, UTF-16 or UTF-32.")
+    ] = None,
+    model: Annotated[
+        str, Option("--model", "-m", help="A name on the Hugging Face hub, or a folder.")
+    ] = DEFAULT_MODEL,
+    dtype: Annotated[WeightType, Option(help="The type of the weights.")] = WeightType.FLOAT32,
+    kv_dtype: Annotated[
+        CacheType | None, Option(help="The type of the KV cache.", show_default="as --dtype")
+    ] = None,
+    max_new_tokens: Annotated[
+        int, Option("--max-new-tokens", "-n", min=1, help="Stop after this many tokens.")
+    ] = 256,
+    temperature: Annotated[
+        float, Option(min=0, help="Sample at this temperature; 0 is greedy.")
+    ] = 0.0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
+    chat: Annotated[
+        bool, Option("--chat/--raw", help="Apply the model's chat template, if it has one.")
+    ] = True,
+    compare: Annotated[
+        bool, Option("--compare", help="Run stock attention too, and compare text and speed.")
+    ] = False,
+) -> None:
+    """Generate text with a Transformers model. Text goes to stdout, and speeds to stderr."""
+    text = read_prompt(prompt, file, encoding)
+    with exit_at_once_on_interrupt():
+        require("transformers", "torch", "transformers")
+        from splitfuse.cli import generation, models
+
+    terminal = generation.Terminal()
+    terminal.note(f"Loading {model}")
+    network, tokenizer = models.load(model, dtype.value)
+    task = generation.Task(
+        model=network,
+        tokenizer=tokenizer,
+        prompt_ids=models.encode(network, tokenizer, text, chat=chat),
+        kv_dtype=(kv_dtype or dtype).value,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+    )
+    if compare:
+        generation.compare(task, terminal)
+    else:
+        generation.run(task, terminal)
