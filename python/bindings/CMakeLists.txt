@@ -1,0 +1,21 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT nanobind_DIR)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+    OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  arrays.cpp
+  batch.cpp
+  frameworks.cpp
+  kv_cache.cpp
+  lists.cpp
+  merge.cpp
+  module.cpp
+  options.cpp
+  plan.cpp
+  runtime.cpp
+)
+target_link_libraries(_core PRIVATE splitfuse::splitfuse)
+install(TARGETS _core LIBRARY DESTINATION splitfuse COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,0 +1,262 @@
+#include "frameworks.hpp"
+
+#include <nanobind/ndarray.h>
+
+#include <array>
+#include <string_view>
+
+namespace splitfuse::python {
+namespace {
+
+using Code = nb::dlpack::dtype_code;
+
+/// How DLPack and NumPy's array interface spell an element type, next to its size.
+struct Spelling {
+  DType dtype;
+  Code dlpack_code;
+  char numpy_kind;
+};
+
+constexpr std::array<Spelling, 7> kSpellings{{{DType::kFloat32, Code::Float, 'f'},
+                                              {DType::kBFloat16, Code::Bfloat, '\0'},
+                                              {DType::kFloat16, Code::Float, 'f'},
+                                              {DType::kInt8, Code::Int, 'i'},
+                                              {DType::kBool, Code::Bool, 'b'},
+                                              {DType::kInt32, Code::Int, 'i'},
+                                              {DType::kInt64, Code::Int, 'i'}}};
+
+/// The parts of a framework that are used, looked up once and never released, as modules are not.
+struct Library {
+  nb::handle module;
+  nb::handle array_type;
+  nb::handle empty;
+  std::array<nb::handle, kSpellings.size()> dtypes;
+  nb::handle to_dlpack;  // PyTorch only, like the next.
+  nb::handle cpu;
+};
+
+nb::handle keep(nb::object object) { return object.release(); }
+
+const Library& numpy() {
+  static Library library;  // Not a guarded initialiser: an import lets other threads in.
+  if (!library.module) {
+    const nb::object module = nb::module_::import_("numpy");
+    library.array_type = keep(module.attr("ndarray"));
+    library.empty = keep(module.attr("empty"));
+    for (const Spelling spelling : kSpellings) {
+      if (spelling.dtype == DType::kBFloat16) continue;
+      library.dtypes[static_cast<size_t>(spelling.dtype)] =
+          keep(module.attr("dtype")(to_string(spelling.dtype)));
+    }
+    library.module = keep(module);
+  }
+  return library;
+}
+
+/// Null until the process has imported PyTorch.
+const Library* torch() {
+  static Library library;
+  if (!library.module) {
+    const nb::handle loaded = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+    // Another thread may be part of the way through the import.
+    if (!loaded || !nb::hasattr(loaded, "to_dlpack")) return nullptr;
+    library.array_type = keep(loaded.attr("Tensor"));
+    library.empty = keep(loaded.attr("empty"));
+    library.to_dlpack = keep(loaded.attr("to_dlpack"));
+    library.cpu = keep(loaded.attr("device")("cpu"));
+    for (const Spelling spelling : kSpellings) {
+      library.dtypes[static_cast<size_t>(spelling.dtype)] =
+          keep(loaded.attr(nb::cast(to_string(spelling.dtype))));
+    }
+    library.module = keep(nb::borrow(loaded));
+  }
+  return &library;
+}
+
+bool is_array_of(const Library& library, nb::handle object) {
+  return PyObject_TypeCheck(object.ptr(),
+                            reinterpret_cast<PyTypeObject*>(library.array_type.ptr())) != 0;
+}
+
+[[noreturn]] void refuse_dtype(const char* name, nb::handle dtype) {
+  fail<TypeError>(
+      "{} is {}, but must be float32, bfloat16 or float16 for numbers (or int8 in a cache), "
+      "int32 or int64 for indices, or bool for masks",
+      name, dtype);
+}
+
+void require_rank(const char* name, int rank) {
+  if (rank > View::kMaxRank) fail("{} has {} axes, but at most 4 fit", name, rank);
+}
+
+/// What `ndarray.__array_struct__` points to. Unlike a buffer or DLPack, it can hold bfloat16.
+struct ArrayInterface {
+  static constexpr int kNotSwapped = 0x200;
+  static constexpr int kWritable = 0x400;
+
+  int version;
+  int rank;
+  char kind;
+  int item_size;
+  int flags;
+  intptr_t* shape;
+  intptr_t* strides;
+  void* data;
+};
+
+DType numpy_dtype(const char* name, nb::handle array, const ArrayInterface& interface) {
+  if (interface.item_size == 2 &&  // NumPy has no kind for the bfloat16 that ml_dtypes adds.
+      nb::cast<std::string_view>(array.attr("dtype").attr("type").attr("__name__")) == "bfloat16") {
+    return DType::kBFloat16;
+  }
+  for (const Spelling spelling : kSpellings) {
+    if (spelling.numpy_kind == interface.kind && size_of(spelling.dtype) == interface.item_size) {
+      return spelling.dtype;
+    }
+  }
+  refuse_dtype(name, array.attr("dtype"));
+}
+
+Memory numpy_memory(const char* name, nb::handle array) {
+  const nb::capsule capsule = nb::borrow<nb::capsule>(nb::getattr(array, "__array_struct__"));
+  const auto& interface = *static_cast<const ArrayInterface*>(capsule.data());
+  require_rank(name, interface.rank);
+  if ((interface.flags & ArrayInterface::kNotSwapped) == 0) {
+    fail<TypeError>("{} is {}, but must be in this machine's byte order", name,
+                    nb::getattr(array, "dtype"));
+  }
+  View view(interface.data, numpy_dtype(name, array, interface), {});
+  view.rank = interface.rank;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    view.shape[axis] = interface.shape[axis];
+    view.strides[axis] = interface.strides[axis] / interface.item_size;
+    if (view.shape[axis] > 1 && interface.strides[axis] % interface.item_size != 0) {
+      fail("{} has a stride of {} bytes, but must have whole elements of {} bytes", name,
+           interface.strides[axis], interface.item_size);
+    }
+  }
+  return {view, (interface.flags & ArrayInterface::kWritable) != 0};
+}
+
+DType torch_dtype(const char* name, nb::handle tensor, nb::dlpack::dtype dtype) {
+  for (const Spelling spelling : kSpellings) {
+    if (static_cast<Code>(dtype.code) == spelling.dlpack_code &&
+        size_of(spelling.dtype) * 8 == dtype.bits) {
+      return spelling.dtype;
+    }
+  }
+  refuse_dtype(name, tensor.attr("dtype"));
+}
+
+void require_plain_tensor(const char* name, nb::handle tensor) {
+  if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
+    fail<TypeError>("{} is on {}, but must be on the CPU", name, nb::getattr(tensor, "device"));
+  }
+  if (nb::cast<bool>(tensor.attr("requires_grad")) &&
+      nb::cast<bool>(torch()->module.attr("is_grad_enabled")())) {
+    fail("{} requires grad, but splitfuse has no backward pass: detach it or use torch.no_grad()",
+         name);
+  }
+  if (nb::cast<bool>(tensor.attr("is_neg")())) {
+    fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
+  }
+}
+
+Memory torch_memory(const char* name, nb::handle tensor) {
+  require_plain_tensor(name, tensor);
+  nb::capsule capsule;
+  try {
+    capsule = nb::borrow<nb::capsule>(torch()->to_dlpack(tensor));
+  } catch (const nb::python_error& error) {
+    fail<TypeError>("{} must be a dense tensor with its data in memory: {}", name,
+                    nb::str(error.value()).attr("partition")("\n")[0]);
+  }
+  const auto& exported = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
+  require_rank(name, exported.ndim);
+  View view(static_cast<std::byte*>(exported.data) + exported.byte_offset,
+            torch_dtype(name, tensor, exported.dtype), {});
+  view.rank = exported.ndim;
+  std::copy_n(exported.shape, view.rank, view.shape.begin());
+  std::copy_n(exported.strides, view.rank, view.strides.begin());
+  return {view, true};
+}
+
+nb::object numpy_bfloat16() {
+  try {
+    return nb::module_::import_("ml_dtypes").attr("bfloat16");
+  } catch (const nb::python_error&) {
+    fail<TypeError>("a NumPy array of bfloat16 needs ml_dtypes: install it, or ask for float32");
+  }
+}
+
+std::pair<uintptr_t, int64_t> extent_of(nb::handle storage) {
+  return {nb::cast<uintptr_t>(storage.attr("data_ptr")()),
+          nb::cast<int64_t>(storage.attr("nbytes")())};
+}
+
+}  // namespace
+
+std::optional<Framework> framework_of(nb::handle object) {
+  if (is_array_of(numpy(), object)) return Framework::kNumPy;
+  if (const Library* library = torch(); library != nullptr && is_array_of(*library, object)) {
+    return Framework::kTorch;
+  }
+  return std::nullopt;
+}
+
+Memory memory_of(const char* name, nb::handle array, Framework framework) {
+  return framework == Framework::kTorch ? torch_memory(name, array) : numpy_memory(name, array);
+}
+
+nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape) {
+  nb::list sizes;
+  for (const int64_t size : shape) sizes.append(size);
+  const auto index = static_cast<size_t>(dtype);
+  if (framework == Framework::kTorch) {
+    const Library& library = *torch();
+    return library.empty(sizes, "dtype"_a = library.dtypes[index], "device"_a = library.cpu);
+  }
+  if (dtype == DType::kBFloat16) return numpy().empty(sizes, numpy_bfloat16());
+  return numpy().empty(sizes, numpy().dtypes[index]);
+}
+
+DType to_dtype(const char* name, nb::handle dtype) {
+  const Library* library = torch();
+  for (const Spelling spelling : kSpellings) {
+    if (library != nullptr && dtype.is(library->dtypes[static_cast<size_t>(spelling.dtype)])) {
+      return spelling.dtype;
+    }
+  }
+  nb::object text = nb::borrow(dtype);
+  if (nb::isinstance(dtype, numpy().module.attr("dtype")) ||
+      (dtype.is_type() && nb::hasattr(dtype, "dtype"))) {
+    text = nb::str(numpy().module.attr("dtype")(dtype));
+  }
+  std::string_view wanted;
+  nb::try_cast(text, wanted);
+  for (const Spelling spelling : kSpellings) {
+    if (wanted == to_string(spelling.dtype)) return spelling.dtype;
+  }
+  fail<TypeError>("{} is {!r}, but must be float32, bfloat16, float16 or, for a cache, int8", name,
+                  dtype);
+}
+
+Anchor::Anchor(const char* name, nb::handle array, Framework framework)
+    : name_(name), framework_(framework), owner_(nb::borrow(array)) {
+  if (framework == Framework::kTorch) {
+    owner_ = array.attr("untyped_storage")();
+    extent_ = extent_of(owner_);
+    return;
+  }
+  while (is_array_of(numpy(), nb::getattr(owner_, "base"))) owner_ = owner_.attr("base");
+  // An array with a weak reference refuses `resize`, even with refcheck=False.
+  resize_guard_ = nb::weakref(owner_);
+}
+
+void Anchor::require_in_place() const {
+  if (framework_ == Framework::kTorch && extent_of(owner_) != extent_) {
+    fail("{} was resized or moved in memory after it was wrapped: wrap it again", name_);
+  }
+}
+
+}  // namespace splitfuse::python

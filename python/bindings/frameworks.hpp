@@ -1,0 +1,52 @@
+#pragma once
+
+// All that the bindings know about NumPy and PyTorch. Neither is linked, and PyTorch is never
+// imported: it is only used once the caller has.
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "common.hpp"
+#include "splitfuse/view.hpp"
+
+namespace splitfuse::python {
+
+enum class Framework : uint8_t { kNumPy, kTorch };
+
+/// Nothing if the object is no array.
+std::optional<Framework> framework_of(nb::handle object);
+
+struct Memory {
+  View view;  ///< Of rank 0 for an array without axes.
+  bool writable = false;
+};
+
+/// Where an array's elements lie. Refuses arrays whose bytes do not say what their values are.
+Memory memory_of(const char* name, nb::handle array, Framework framework);
+
+/// A new, uninitialised, row-major array.
+nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape);
+
+/// A name, or a dtype of either framework.
+DType to_dtype(const char* name, nb::handle dtype);
+
+/// Holds on to an array's memory between calls, which a reference to the array does not: a tensor
+/// can drop its storage, and both kinds can be resized in place.
+class Anchor {
+ public:
+  Anchor(const char* name, nb::handle array, Framework framework);
+
+  /// NumPy refuses to move anchored memory. PyTorch cannot be stopped, so call this before each
+  /// use.
+  void require_in_place() const;
+
+ private:
+  const char* name_;
+  Framework framework_;
+  nb::object owner_;
+  nb::object resize_guard_;
+  std::pair<uintptr_t, int64_t> extent_;
+};
+
+}  // namespace splitfuse::python

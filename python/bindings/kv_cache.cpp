@@ -1,0 +1,199 @@
+#include "kv_cache.hpp"
+
+#include <array>
+
+#include "arrays.hpp"
+#include "splitfuse/limits.hpp"
+
+namespace splitfuse::python {
+namespace {
+
+/// The scale and offset of keys, or of values.
+struct QuantizationArrays {
+  Array scale;
+  Array offset;
+
+  [[nodiscard]] Quantization view() const { return {scale.view(), offset.view()}; }
+  [[nodiscard]] bool is_dynamic() const { return scale.view().rank == 3; }
+};
+
+QuantizationArrays of_keys(nb::handle scale, nb::handle offset) {
+  return {Array::numbers("key_scale", scale), Array::numbers("key_offset", offset)};
+}
+
+QuantizationArrays of_values(nb::handle scale, nb::handle offset) {
+  return {Array::numbers("value_scale", scale), Array::numbers("value_offset", offset)};
+}
+
+int64_t to_value_dim(std::optional<int64_t> value_dim, int64_t head_dim) {
+  return value_dim ? in_range("value_dim", *value_dim, 1, limits::kMaxHeadDim) : head_dim;
+}
+
+Layout to_layout(std::string_view layout) {
+  if (layout == "HND") return Layout::kHND;
+  if (layout == "NHD") return Layout::kNHD;
+  fail("layout is {!r}, but must be 'HND' or 'NHD'", layout);
+}
+
+void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_kv_heads,
+               int64_t head_dim, const DTypeArg& dtype, std::optional<int64_t> value_dim,
+               bool values_in_keys, const NumbersArg& key_scale, const NumbersArg& value_scale,
+               const NumbersArg& key_offset, const NumbersArg& value_offset) {
+  const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
+  const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
+  new (self) PyCache(KVCache(num_pages, page_size, num_kv_heads, head_dim, to_dtype("dtype", dtype),
+                             {.value_dim = to_value_dim(value_dim, head_dim),
+                              .values_in_keys = values_in_keys,
+                              .key_quantization = key_arrays.view(),
+                              .value_quantization = value_arrays.view()}));
+}
+
+PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
+             const ArrayArg& key_rope, const NumbersArg& key_scale, const NumbersArg& value_scale,
+             const NumbersArg& key_offset, const NumbersArg& value_offset) {
+  std::vector<Anchor> anchors;
+  bool read_only = false;
+  const auto share = [&](const char* name, nb::handle object) {
+    Array array = Array::input(name, object);
+    if (array) anchors.push_back(array.anchor(name));
+    read_only = read_only || !array.writable();
+    return array;
+  };
+
+  const Array key_array = share("keys", keys);
+  const Array value_array = share("values", values);
+  const Array rope_array = share("key_rope", key_rope);
+  const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
+  const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
+  if (key_arrays.is_dynamic()) share("key_scale", key_scale);
+  if (value_arrays.is_dynamic()) share("value_scale", value_scale);
+
+  KVCache cache = KVCache::wrap(key_array.writable_view(), value_array.writable_view(),
+                                {.layout = to_layout(layout),
+                                 .key_rope = rope_array.view(),
+                                 .key_quantization = key_arrays.view(),
+                                 .value_quantization = value_arrays.view(),
+                                 .read_only = read_only});
+  return PyCache(std::move(cache), std::move(anchors), key_array.framework());
+}
+
+void write(PyCache& self, const ArrayArg& k, const ArrayArg& v, const IndicesArg& slots,
+           const ArrayArg& k_rope) {
+  const Array keys = Array::input("k", k);
+  const Array values = Array::input("v", v);
+  const Array targets = Array::indices("slots", slots);
+  const Array rope = Array::input("k_rope", k_rope);
+  KVCache& cache = self.checked();
+  const nb::gil_scoped_release unlocked;
+  cache.write(keys.view(), values.view(), targets.view(), rope.view());
+}
+
+nb::typed<nb::tuple, ArrayArg, ArrayArg> read(PyCache& self, const IndicesArg& slots,
+                                              const DTypeArg& dtype) {
+  const Array sources = Array::indices("slots", slots);
+  const Framework framework =
+      sources.framework() == Framework::kTorch ? Framework::kTorch : self.framework();
+  const CacheGeometry& geometry = self.geometry();
+  const auto rows_of = [&, type = to_dtype("dtype", dtype)](int64_t width) {
+    return Array::empty(framework, type,
+                        std::array{sources.view().shape[0], geometry.num_kv_heads, width});
+  };
+  const Array keys = rows_of(geometry.head_dim);
+  const Array values = rows_of(geometry.value_dim);
+  const KVCache& cache = self.checked();
+  {
+    const nb::gil_scoped_release unlocked;
+    cache.read(sources.view(), keys.writable_view(), values.writable_view());
+  }
+  return nb::make_tuple(keys.object(), values.object());
+}
+
+template <void (KVCache::*kCopy)(const ConstView&, const ConstView&)>
+void copy(PyCache& self, const IndicesArg& sources, const IndicesArg& targets) {
+  const Array from = Array::indices("sources", sources);
+  const Array to = Array::indices("targets", targets);
+  KVCache& cache = self.checked();
+  const nb::gil_scoped_release unlocked;
+  (cache.*kCopy)(from.view(), to.view());
+}
+
+template <int64_t CacheGeometry::*kSize>
+int64_t size(const PyCache& cache) {
+  return cache.geometry().*kSize;
+}
+
+nb::str describe(const CacheGeometry& geometry) {
+  return nb::str("num_pages={}, page_size={}, num_kv_heads={}, head_dim={}, value_dim={}")
+      .format(geometry.num_pages, geometry.page_size, geometry.num_kv_heads, geometry.head_dim,
+              geometry.value_dim);
+}
+
+void bind_geometry(nb::module_& module) {
+  nb::class_<CacheGeometry>(module, "CacheGeometry", "All that a plan needs to know about a cache.")
+      .def(
+          "__init__",
+          [](CacheGeometry* self, int64_t num_pages, int64_t page_size, int64_t num_kv_heads,
+             int64_t head_dim, std::optional<int64_t> value_dim, bool packed) {
+            new (self) CacheGeometry{
+                num_pages, page_size, num_kv_heads, head_dim, to_value_dim(value_dim, head_dim),
+                packed};
+          },
+          "num_pages"_a, "page_size"_a, "num_kv_heads"_a, "head_dim"_a, "value_dim"_a = nb::none(),
+          nb::kw_only(), "packed"_a = false)
+      .def_ro("num_pages", &CacheGeometry::num_pages)
+      .def_ro("page_size", &CacheGeometry::page_size)
+      .def_ro("num_kv_heads", &CacheGeometry::num_kv_heads)
+      .def_ro("head_dim", &CacheGeometry::head_dim)
+      .def_ro("value_dim", &CacheGeometry::value_dim)
+      .def_ro("packed", &CacheGeometry::packed,
+              "Whether the cache wraps arrays without a page axis, which count as one page.")
+      .def("__eq__", &equals<CacheGeometry>, "other"_a.none())
+      .def("__hash__", [](const CacheGeometry& self) { return nb::hash(describe(self)); })
+      .def("__repr__", [](const CacheGeometry& self) {
+        return nb::str("CacheGeometry({}, packed={})").format(describe(self), self.packed);
+      });
+}
+
+}  // namespace
+
+void bind_kv_cache(nb::module_& module) {
+  bind_geometry(module);
+  nb::class_<PyCache>(module, "KVCache",
+                      "The keys and values of one layer, in pages.\n\n"
+                      "Slot s is row s % page_size of page s // page_size.")
+      .def("__init__", &construct, "num_pages"_a, "page_size"_a, "num_kv_heads"_a, "head_dim"_a,
+           "dtype"_a, nb::kw_only(), "value_dim"_a = nb::none(), "values_in_keys"_a = false,
+           "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
+           "value_offset"_a = nb::none(),
+           "Allocates zeroed pages of float32, bfloat16, float16 or int8.\n\n"
+           "Without static scales, an int8 cache keeps a scale per token and head.")
+      .def_static("wrap", &wrap, "keys"_a, "values"_a, "layout"_a = "HND", nb::kw_only(),
+                  "key_rope"_a = nb::none(), "key_scale"_a = nb::none(),
+                  "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
+                  "value_offset"_a = nb::none(),
+                  "Uses the caller's memory, and keeps it alive.\n\n"
+                  "'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, "
+                  "dim].\nArrays without the page axis make a packed cache.")
+      .def("write", &write, "k"_a, "v"_a.none(), "slots"_a, nb::kw_only(), "k_rope"_a = nb::none(),
+           "Converts or quantises k and v [tokens, kv_heads, dim] into `slots`; -1 is skipped.")
+      .def("read", &read, "slots"_a, nb::kw_only(), "dtype"_a = "float32",
+           "The keys and values in `slots`: tensors if `slots` or the wrapped keys are.")
+      .def("copy_pages", &copy<&KVCache::copy_pages>, "sources"_a, "targets"_a,
+           "Copies whole pages, scales included, as if one pair after another.")
+      .def("copy_slots", &copy<&KVCache::copy_slots>, "sources"_a, "targets"_a,
+           "Copies single tokens, as if one pair after another.")
+      .def_prop_ro("num_pages", &size<&CacheGeometry::num_pages>)
+      .def_prop_ro("page_size", &size<&CacheGeometry::page_size>)
+      .def_prop_ro("num_kv_heads", &size<&CacheGeometry::num_kv_heads>)
+      .def_prop_ro("head_dim", &size<&CacheGeometry::head_dim>)
+      .def_prop_ro("value_dim", &size<&CacheGeometry::value_dim>)
+      .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
+      .def_prop_ro("dtype", [](const PyCache& self) { return to_string(self.dtype()); })
+      .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
+      .def("__repr__", [](const PyCache& self) {
+        return nb::str("KVCache({}, dtype={!r})")
+            .format(describe(self.geometry()), to_string(self.dtype()));
+      });
+}
+
+}  // namespace splitfuse::python

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "frameworks.hpp"
+#include "splitfuse/kv_cache.hpp"
+
+namespace splitfuse::python {
+
+/// Python's `KVCache`: the cache, and a hold on the arrays that it wraps.
+class PyCache {
+ public:
+  explicit PyCache(KVCache cache, std::vector<Anchor> anchors = {},
+                   Framework framework = Framework::kNumPy)
+      : cache_(std::move(cache)), anchors_(std::move(anchors)), framework_(framework) {}
+
+  /// The cache, once its memory is known to be in place. Needs the GIL, and is good for one call.
+  KVCache& checked() {
+    for (const Anchor& anchor : anchors_) anchor.require_in_place();
+    return cache_;
+  }
+
+  [[nodiscard]] const CacheGeometry& geometry() const { return cache_.geometry(); }
+  [[nodiscard]] DType dtype() const { return cache_.dtype(); }
+  [[nodiscard]] int64_t num_bytes() const { return cache_.num_bytes(); }
+  /// That of the wrapped keys, or else NumPy.
+  [[nodiscard]] Framework framework() const { return framework_; }
+
+ private:
+  KVCache cache_;
+  std::vector<Anchor> anchors_;
+  Framework framework_;
+};
+
+}  // namespace splitfuse::python

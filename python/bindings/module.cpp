@@ -1,0 +1,38 @@
+#include <exception>
+
+#include "common.hpp"
+
+namespace splitfuse::python {
+
+void bind_runtime(nb::module_& module);
+void bind_batch(nb::module_& module);
+void bind_kv_cache(nb::module_& module);
+void bind_plan(nb::module_& module);
+void bind_merge(nb::module_& module);
+
+namespace {
+
+/// Any other `Error` is a std::invalid_argument, which nanobind raises as ValueError.
+void translate_type_error(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  nb::register_exception_translator(translate_type_error);
+  // A daemon thread may still hold a cache when the interpreter ends.
+  nb::set_leak_warnings(false);
+
+  bind_runtime(module);
+  bind_batch(module);
+  bind_kv_cache(module);
+  bind_plan(module);
+  bind_merge(module);
+}
+
+}  // namespace splitfuse::python

@@ -1,0 +1,41 @@
+#include "options.hpp"
+
+#include "lists.hpp"
+
+namespace splitfuse::python {
+
+CausalFlags::CausalFlags(nb::handle causal) {
+  if (is_list(causal)) {
+    each_ = Array::flags("causal", causal);
+  } else {
+    all_ = to_flag("causal", causal);
+  }
+}
+
+Window to_window(nb::handle window) {
+  if (window.is_none()) return {};
+  if (!is_list(window)) return to_integer("window", window);
+  const nb::tuple sides(window);
+  if (sides.size() != 2) fail("window is {!r:.60}, but must be a size or (left, right)", window);
+  const auto reach = [](nb::handle side) {
+    return side.is_none() ? std::nullopt : std::optional(to_integer("window", side));
+  };
+  return {reach(sides[0]), reach(sides[1])};
+}
+
+RunOptions RunKeywords::options(const View& lse_view) const {
+  return {.scale = scale,
+          .softcap = softcap,
+          .alibi_slopes = alibi_slopes.view(),
+          .sink_keys = sink_keys.view(),
+          .sink_values = sink_values.view(),
+          .sink_logits = sink_logits.view(),
+          .mask = mask.view(),
+          .bias = bias.view(),
+          .q_rope = q_rope.view(),
+          .new_keys = new_keys.view(),
+          .new_values = new_values.view(),
+          .lse = lse_view};
+}
+
+}  // namespace splitfuse::python

@@ -1,0 +1,137 @@
+#include "splitfuse/plan.hpp"
+
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <mutex>
+
+#include "batch.hpp"
+#include "kv_cache.hpp"
+#include "options.hpp"
+
+namespace splitfuse::python {
+namespace {
+
+/// Python's `Plan`. A plan has one set of scratch, so threads that share it take turns. The lock
+/// is only taken without the GIL.
+class PyPlan {
+ public:
+  explicit PyPlan(Plan plan) : plan_(std::move(plan)) {}
+
+  template <class Action>
+  auto locked(const Action& action) {
+    const std::scoped_lock lock(mutex_);
+    return std::invoke(action, plan_);
+  }
+
+ private:
+  Plan plan_;
+  std::mutex mutex_;
+};
+
+using CacheArg = Annotated<"splitfuse._core.KVCache | splitfuse._core.CacheGeometry">;
+
+CacheGeometry geometry_of(nb::handle cache) {
+  if (nb::isinstance<PyCache>(cache)) return nb::cast<const PyCache&>(cache).geometry();
+  if (nb::isinstance<CacheGeometry>(cache)) return nb::cast<CacheGeometry>(cache);
+  fail<TypeError>("cache is of type {}, but must be a KVCache or a CacheGeometry",
+                  nb::inst_name(cache));
+}
+
+void construct(PyPlan* self, const PyBatch& batch, const CacheArg& cache, int64_t num_q_heads,
+               const CausalArg& causal, const WindowArg& window, bool separate_new_kv,
+               bool share_prefixes, std::optional<int64_t> max_requests,
+               std::optional<int64_t> max_tokens, std::optional<int64_t> max_kv_len) {
+  const CausalFlags flags(causal);
+  const PlanOptions options{.causal = flags.view(),
+                            .window = to_window(window),
+                            .separate_new_kv = separate_new_kv,
+                            .share_prefixes = share_prefixes,
+                            .max_requests = max_requests,
+                            .max_tokens = max_tokens,
+                            .max_kv_len = max_kv_len};
+  const CacheGeometry geometry = geometry_of(cache);
+  const Batch requests = batch.view();
+  const nb::gil_scoped_release unlocked;
+  new (self) PyPlan(Plan(requests, geometry, num_q_heads, options));
+}
+
+void update(PyPlan& self, const PyBatch& batch, const CausalArg& causal) {
+  std::optional<CausalFlags> flags;
+  if (!causal.is_none()) flags.emplace(causal);
+  const Batch requests = batch.view();
+  const nb::gil_scoped_release unlocked;
+  self.locked([&](Plan& plan) {
+    if (flags) {
+      plan.update(requests, flags->view());
+    } else {
+      plan.update(requests);
+    }
+  });
+}
+
+nb::object run(const RunKeywords& keywords, PyPlan& self, const SameArray& q, PyCache& cache) {
+  const Array queries = Array::input("q", q);
+  const KVCache& pages = cache.checked();
+  return keywords.run(
+      queries, pages.geometry().value_dim, [&](const View& out, const RunOptions& options) {
+        self.locked([&](Plan& plan) { plan.run(queries.view(), pages, out, options); });
+      });
+}
+
+nb::object attend(const RunKeywords& keywords, const SameArray& q, PyCache& cache,
+                  const PyBatch& batch, const CausalArg& causal, const WindowArg& window,
+                  bool share_prefixes) {
+  const CausalFlags flags(causal);
+  const PlanOptions plan_options{
+      .causal = flags.view(), .window = to_window(window), .share_prefixes = share_prefixes};
+  const Array queries = Array::input("q", q);
+  const Batch requests = batch.view();
+  const KVCache& pages = cache.checked();
+  return keywords.run(queries, pages.geometry().value_dim,
+                      [&](const View& out, const RunOptions& options) {
+                        attention(queries.view(), pages, requests, out, plan_options, options);
+                      });
+}
+
+template <auto kQuery>
+auto query(PyPlan& self) {
+  const nb::gil_scoped_release unlocked;
+  return self.locked(kQuery);
+}
+
+}  // namespace
+
+void bind_plan(nb::module_& module) {
+  nb::class_<PyPlan> plan(module, "Plan",
+                          "The work of one step, divided once and run for every layer.");
+  plan.def("__init__", &construct, "batch"_a, "cache"_a, "num_q_heads"_a, nb::kw_only(),
+           "causal"_a = true, "window"_a = nb::none(), "separate_new_kv"_a = false,
+           "share_prefixes"_a = false, "max_requests"_a = nb::none(), "max_tokens"_a = nb::none(),
+           "max_kv_len"_a = nb::none(),
+           "Checks the batch and copies what it needs. `cache` gives only the geometry.\n\n"
+           "`causal` is one bool or one per request. `window` is a count of keys, the query's "
+           "own\nincluded, or an inclusive band (left, right) with None for an open side.")
+      .def("update", &update, "batch"_a, nb::kw_only(), "causal"_a = nb::none(),
+           "Plans the next step in place. If it raises, the plan is as it was.")
+      .def_prop_ro("num_requests", &query<&Plan::num_requests>)
+      .def_prop_ro("num_tokens", &query<&Plan::num_tokens>)
+      .def("work_costs", &query<&Plan::work_costs>,
+           "The estimated cost of each work item, in the order in which threads take them.")
+      .def("__repr__", [](PyPlan& self) {
+        return nb::str("Plan(num_requests={}, num_tokens={})")
+            .format(query<&Plan::num_requests>(self), query<&Plan::num_tokens>(self));
+      });
+  def_with_run_keywords(
+      plan, "run", &run,
+      "Attends q [tokens, q_heads, head_dim] or [requests, queries, q_heads, head_dim].\n\n"
+      "Returns the output, or (output, LSE) with `return_lse`. Rows that see no key, and\n"
+      "rows beyond the batch's tokens, get 0 and an LSE of -inf.",
+      "q"_a, "cache"_a, nb::kw_only());
+  def_with_run_keywords(module, "attention", &attend,
+                        "Plans and runs in one call, with the keywords of `Plan` and `Plan.run`.",
+                        "q"_a, "cache"_a, "batch"_a, nb::kw_only(), "causal"_a = true,
+                        "window"_a = nb::none(), "share_prefixes"_a = false);
+}
+
+}  // namespace splitfuse::python

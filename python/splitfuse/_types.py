@@ -1,0 +1,19 @@
+"""The names that signatures use. PyTorch is only imported by type checkers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+    import torch
+
+Array: TypeAlias = "npt.NDArray[Any] | torch.Tensor"
+ArrayT = TypeVar("ArrayT", bound=Array)
+
+Indices: TypeAlias = "Array | Sequence[int]"
+Table: TypeAlias = "Array | Sequence[Indices]"
+Numbers: TypeAlias = "Array | float | Sequence[float] | Sequence[Sequence[float]]"
+DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type[np.generic]"
+Causal: TypeAlias = "bool | Array | Sequence[bool]"
+Window: TypeAlias = int | tuple[int | None, int | None]
