@@ -129,6 +129,13 @@ void set_integer(const View& view, const Index& index, int64_t value) {
   }
 }
 
+double get_broadcast(const ConstView& view, Index index) {
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 1) index[axis] = 0;
+  }
+  return get(view, index);
+}
+
 Shape shape_of(const ConstView& view) {
   return {view.shape.begin(), view.shape.begin() + view.rank};
 }

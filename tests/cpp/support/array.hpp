@@ -44,6 +44,8 @@ double get(const ConstView& view, const Index& index);
 int64_t get_integer(const ConstView& view, const Index& index);
 void set(const View& view, const Index& index, double value);
 void set_integer(const View& view, const Index& index, int64_t value);
+/// `get`, where axes of size 1 repeat.
+double get_broadcast(const ConstView& view, Index index);
 
 Shape shape_of(const ConstView& view);
 /// The elements in row-major order.
