@@ -1,11 +1,23 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(splitfuse
+  batch/checked_batch.cpp
+  batch/visibility.cpp
+  cache/access.cpp
+  cache/kv_cache.cpp
   core/arrays.cpp
   core/buffer.cpp
   core/dtype.cpp
   core/tasks.cpp
   core/version.cpp
+  kernel/dispatch.cpp
+  plan/arguments.cpp
+  plan/execute.cpp
+  plan/merge.cpp
+  plan/plan.cpp
+  plan/prefixes.cpp
+  plan/schedule.cpp
+  simd/cpu.cpp
 )
 add_library(splitfuse::splitfuse ALIAS splitfuse)
 target_compile_features(splitfuse PUBLIC cxx_std_20)
@@ -15,3 +27,26 @@ target_include_directories(splitfuse
   PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(splitfuse PRIVATE OpenMP::OpenMP_CXX)
 set_target_properties(splitfuse PROPERTIES POSITION_INDEPENDENT_CODE ON)
+
+# The kernels, once per instruction set. simd/target.hpp turns each name into compiler features.
+set(targets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  list(APPEND targets avx2 avx512 avx512_bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  list(APPEND targets neon)
+endif()
+foreach(target IN LISTS targets)
+  string(TOUPPER ${target} upper)
+  add_library(splitfuse_${target} OBJECT kernel/kernels.cpp)
+  target_compile_features(splitfuse_${target} PRIVATE cxx_std_20)
+  target_compile_definitions(splitfuse_${target} PRIVATE
+    SPLITFUSE_TARGET=${target} SPLITFUSE_TARGET_NAME="${target}" SPLITFUSE_TARGET_${upper})
+  # Only the explicit FMAs fuse: the copies of an unrolled loop must all round alike.
+  target_compile_options(splitfuse_${target} PRIVATE
+    -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
+    $<$<CONFIG:Release>:-O2>)
+  target_include_directories(splitfuse_${target} PRIVATE
+    ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+  set_target_properties(splitfuse_${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_sources(splitfuse PRIVATE $<TARGET_OBJECTS:splitfuse_${target}>)
+endforeach()

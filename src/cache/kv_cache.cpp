@@ -1,0 +1,306 @@
+// Allocating and wrapping pages.
+
+#include "splitfuse/kv_cache.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "cache/storage.hpp"
+#include "core/arithmetic.hpp"
+#include "core/arrays.hpp"
+#include "core/buffer.hpp"
+#include "splitfuse/limits.hpp"
+
+namespace splitfuse {
+namespace {
+
+constexpr int64_t kVectorPadding = 32;
+
+/// The view as [pages, heads, page_size, dim].
+ConstView heads_first(ConstView view, Layout layout) {
+  if (view.rank == 3) {
+    view = {view.data,
+            view.dtype,
+            {1, view.shape[0], view.shape[1], view.shape[2]},
+            {0, view.strides[0], view.strides[1], view.strides[2]}};
+  }
+  if (layout == Layout::kNHD) {
+    std::swap(view.shape[1], view.shape[2]);
+    std::swap(view.strides[1], view.strides[2]);
+  }
+  return view;
+}
+
+/// Of [pages, heads, page_size] and an optional last axis. An axis of size 1 is broadcast.
+Plane plane_of(const ConstView& view) {
+  const auto stride = [&](int axis) {
+    return view.shape[axis] == 1 ? 0 : view.strides[axis] * size_of(view.dtype);
+  };
+  return {.data = view.data,
+          .dtype = view.dtype,
+          .dim = static_cast<int32_t>(view.rank == 4 ? view.shape[3] : 1),
+          .page_stride = stride(0),
+          .head_stride = stride(1),
+          .row_stride = stride(2)};
+}
+
+void require_cache_dtype(std::string_view name, DType dtype) {
+  require<TypeError>(is_float(dtype) || dtype == DType::kInt8,
+                     "{} is {}, but a cache must be float32, bfloat16, float16 or int8", name,
+                     dtype);
+}
+
+/// `other` is like `keys` but for its width.
+void require_companion(std::string_view name, const ConstView& other, const ConstView& keys) {
+  require_valid(name, other);
+  require_dtype(name, other, keys.dtype);
+  require(
+      other.rank == keys.rank &&
+          std::equal(keys.shape.begin(), keys.shape.begin() + keys.rank - 1, other.shape.begin()),
+      "{} has shape {}, but must match keys, {}, on all axes but the last", name, other, keys);
+  require(last_size(other) >= 1, "{} has shape {}, but its last axis must not be empty", name,
+          other);
+  require_rows(name, other);
+}
+
+/// Broadcasts a static scale or offset to [heads, dim].
+std::vector<float> spell_out(const std::string& name, const ConstView& view, int64_t heads,
+                             int64_t dim) {
+  require_valid(name, view);
+  require_dtype(name, view, DType::kFloat32);
+  const int64_t rows = view.rank == 2 ? view.shape[0] : 1;
+  const int64_t columns = last_size(view);
+  require(view.rank <= 2 && (rows == 1 || rows == heads) && (columns == 1 || columns == dim),
+          "{} has shape {}, but a static one must broadcast to [heads, dim] = [{}, {}]", name, view,
+          heads, dim);
+  const int64_t head_stride = rows == 1 ? 0 : view.strides[0];
+  const int64_t channel_stride = columns == 1 ? 0 : view.strides[view.rank - 1];
+  std::vector<float> numbers(heads * dim + kVectorPadding);
+  for (int64_t index = 0; index < heads * dim; ++index) {
+    const int64_t offset = index / dim * head_stride + index % dim * channel_stride;
+    numbers[index] = reinterpret_cast<const float*>(view.data)[offset];
+    require(std::isfinite(numbers[index]), "{} holds {}, but must be finite", name, numbers[index]);
+  }
+  return numbers;
+}
+
+ChannelScales static_scales(const std::string& side, const Quantization& given, int64_t heads,
+                            int64_t dim) {
+  ChannelScales channels;
+  channels.scale = spell_out(side + "_scale", given.scale, heads, dim);
+  channels.offset = given.offset ? spell_out(side + "_offset", given.offset, heads, dim)
+                                 : std::vector<float>(channels.scale.size());
+  channels.bias.resize(channels.scale.size());
+  for (int64_t index = 0; index < heads * dim; ++index) {
+    const float scale = channels.scale[index];
+    channels.bias[index] = channels.offset[index] * scale;
+    require(scale > 0 && std::isfinite(std::abs(channels.bias[index]) + 128 * scale),
+            "{}_scale holds {}, but must be positive, and small enough for finite numbers", side,
+            scale);
+  }
+  return channels;
+}
+
+void use_channels(const ChannelScales& channels, int64_t first, int64_t stride, Plane& plane) {
+  if (channels.scale.empty()) return;
+  plane.channel_scale = channels.scale.data() + first;
+  plane.channel_bias = channels.bias.data() + first;
+  plane.channel_stride = stride;
+}
+
+/// Sets either `channels` or `dynamic` for the keys or the values of an int8 cache.
+void read_quantization(const std::string& side, const Quantization& given, DType dtype,
+                       const CacheGeometry& geometry, int64_t dim, ChannelScales& channels,
+                       ConstView& dynamic) {
+  if (dtype != DType::kInt8) {
+    require(!given.scale && !given.offset, "{}_{} is given, but the cache is {}, not int8", side,
+            given.scale ? "scale" : "offset", dtype);
+    return;
+  }
+  require(static_cast<bool>(given.scale), "{}_scale is required for an int8 cache", side);
+  if (given.scale.rank != 3) {
+    channels = static_scales(side, given, geometry.num_kv_heads, dim);
+    return;
+  }
+  dynamic = given.scale;
+  const std::string name = side + "_scale";
+  require_valid(name, dynamic);
+  require_dtype(name, dynamic, DType::kFloat32);
+  const auto fits = [&](int axis, int64_t size) {
+    return dynamic.shape[axis] == size || dynamic.shape[axis] == 1;
+  };
+  require(
+      fits(0, geometry.num_pages) && fits(1, geometry.num_kv_heads) && fits(2, geometry.page_size),
+      "{} has shape {}, but a dynamic one must be [pages, heads, page_size] = [{}, {}, {}]", name,
+      dynamic, geometry.num_pages, geometry.num_kv_heads, geometry.page_size);
+  require(!given.offset, "{}_offset is given, but goes only with a static {}", side, name);
+}
+
+void attach_scales(const WrapOptions& options, CacheStorage& cache) {
+  const CacheGeometry& geometry = cache.geometry;
+  KeySource& planes = cache.planes;
+  read_quantization("key", options.key_quantization, cache.keys.dtype, geometry, geometry.head_dim,
+                    cache.key_channels, cache.key_scale);
+  use_channels(cache.key_channels, 0, geometry.head_dim, planes.keys);
+  use_channels(cache.key_channels, planes.keys.dim, geometry.head_dim, planes.rope);
+  const Quantization& values = options.value_quantization;
+  if (cache.values_in_keys && !values.scale && !values.offset) {
+    cache.value_scale = cache.key_scale;
+    use_channels(cache.key_channels, 0, geometry.head_dim, planes.values);
+  } else {
+    read_quantization("value", values, cache.keys.dtype, geometry, geometry.value_dim,
+                      cache.value_channels, cache.value_scale);
+    use_channels(cache.value_channels, 0, geometry.value_dim, planes.values);
+  }
+  if (cache.key_scale) planes.key_scale = plane_of(cache.key_scale);
+  if (cache.value_scale) planes.value_scale = plane_of(cache.value_scale);
+}
+
+std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const ConstView& values,
+                                                 const WrapOptions& options) {
+  require_valid("keys", keys);
+  require_cache_dtype("keys", keys.dtype);
+  require(keys.rank == 4 || keys.rank == 3,
+          "keys has shape {}, but must have 4 axes, or 3 if it is packed", keys);
+  require_companion("keys", keys, keys);
+  require_companion("values", values, keys);
+  require(options.layout == Layout::kHND || options.layout == Layout::kNHD,
+          "layout is {}, but must be HND or NHD", static_cast<int>(options.layout));
+
+  auto cache = std::make_shared<CacheStorage>();
+  cache->keys = heads_first(keys, options.layout);
+  cache->values = heads_first(values, options.layout);
+  if (options.key_rope) {
+    require_companion("key_rope", options.key_rope, keys);
+    cache->rope = heads_first(options.key_rope, options.layout);
+  }
+  cache->geometry = {.num_pages = cache->keys.shape[0],
+                     .page_size = cache->keys.shape[2],
+                     .num_kv_heads = cache->keys.shape[1],
+                     .head_dim = last_size(keys) + last_size(options.key_rope),
+                     .value_dim = last_size(values),
+                     .packed = keys.rank == 3};
+  check_geometry(cache->geometry);
+
+  KeySource& planes = cache->planes;
+  planes.keys = plane_of(cache->keys);
+  planes.values = plane_of(cache->values);
+  if (cache->rope) planes.rope = plane_of(cache->rope);
+  cache->values_in_keys = !is_empty(keys) && values.data == keys.data &&
+                          planes.values.dim <= planes.keys.dim &&
+                          planes.values.page_stride == planes.keys.page_stride &&
+                          planes.values.head_stride == planes.keys.head_stride &&
+                          planes.values.row_stride == planes.keys.row_stride;
+  attach_scales(options, *cache);
+  cache->read_only = options.read_only;
+  cache->owner = options.owner;
+  return cache;
+}
+
+std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry, DType dtype,
+                                                     const CacheOptions& options) {
+  require_cache_dtype("dtype", dtype);
+  require_range("num_pages", geometry.num_pages, 1, limits::kMaxPages);
+  require_range("page_size", geometry.page_size, 1, limits::kMaxLength);
+  check_geometry(geometry);
+  const auto [pages, page_size, heads, head_dim, value_dim, packed] = geometry;
+  const bool shared = options.values_in_keys;
+  require(!shared || value_dim <= head_dim,
+          "value_dim is {}, but with values_in_keys must be at most head_dim, {}", value_dim,
+          head_dim);
+  WrapOptions wrapping{.key_quantization = options.key_quantization,
+                       .value_quantization = options.value_quantization};
+  Quantization& of_keys = wrapping.key_quantization;
+  Quantization& of_values = wrapping.value_quantization;
+  require(of_keys.scale.rank != 3 && of_values.scale.rank != 3,
+          "{}_scale has 3 axes, but a cache that owns its pages takes only static scales",
+          of_keys.scale.rank == 3 ? "key" : "value");
+
+  const auto bytes = [&](bool wanted, int64_t per_row) {
+    if (!wanted) return int64_t{0};
+    const int64_t size =
+        checked_product("a cache of this num_pages and page_size",
+                        {geometry.num_pages, geometry.num_kv_heads, geometry.page_size, per_row});
+    return round_up(size, kCacheLine);
+  };
+  const bool dynamic_keys = dtype == DType::kInt8 && !of_keys.scale;
+  const bool dynamic_values = dtype == DType::kInt8 && !of_values.scale && !shared;
+  const int64_t values_at = bytes(true, head_dim * size_of(dtype));
+  const int64_t key_scale_at = values_at + bytes(!shared, value_dim * size_of(dtype));
+  const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
+  const auto memory = map_zeroed(value_scale_at + bytes(dynamic_values, sizeof(float)));
+
+  std::byte* base = memory.get();
+  const ConstView keys(base, dtype, {pages, heads, page_size, head_dim});
+  const ConstView values =
+      shared ? keys.slice(3, 0, value_dim)
+             : ConstView(base + values_at, dtype, {pages, heads, page_size, value_dim});
+  if (dynamic_keys)
+    of_keys.scale = {base + key_scale_at, DType::kFloat32, {pages, heads, page_size}};
+  if (dynamic_values) {
+    of_values.scale = {base + value_scale_at, DType::kFloat32, {pages, heads, page_size}};
+  }
+  wrapping.owner = memory;
+  return wrap_storage(keys, values, wrapping);
+}
+
+}  // namespace
+
+void check_geometry(const CacheGeometry& geometry) {
+  require_range("num_pages", geometry.num_pages, 0, limits::kMaxPages);
+  require_range("page_size", geometry.page_size, 0, limits::kMaxPages);
+  require_range("num_kv_heads", geometry.num_kv_heads, 1, limits::kMaxHeads);
+  require_range("head_dim", geometry.head_dim, 1, limits::kMaxHeadDim);
+  require_range("value_dim", geometry.value_dim, 1, limits::kMaxHeadDim);
+  require(!geometry.packed || geometry.num_pages == 1, "num_pages is {}, but a packed cache has 1",
+          geometry.num_pages);
+}
+
+void require_apart(std::string_view name, const ConstView& output, const CacheStorage& cache) {
+  for (const ConstView* part :
+       {&cache.keys, &cache.rope, &cache.values, &cache.key_scale, &cache.value_scale}) {
+    require_apart(name, output, "the cache", *part);
+  }
+}
+
+const CacheStorage& storage_of(const KVCache& cache) {
+  require(cache.storage_ != nullptr, "cache has been moved from");
+  return *cache.storage_;
+}
+
+KVCache::KVCache(std::shared_ptr<const CacheStorage> storage) : storage_(std::move(storage)) {}
+
+KVCache::KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
+                 DType dtype, const CacheOptions& options)
+    : KVCache(allocate_storage({num_pages, page_size, num_kv_heads, head_dim,
+                                options.value_dim == 0 ? head_dim : options.value_dim},
+                               dtype, options)) {}
+
+KVCache KVCache::wrap(const View& keys, const View& values, const WrapOptions& options) {
+  return KVCache(wrap_storage(keys, values, options));
+}
+
+KVCache KVCache::wrap_read_only(const ConstView& keys, const ConstView& values,
+                                WrapOptions options) {
+  options.read_only = true;
+  return KVCache(wrap_storage(keys, values, options));
+}
+
+const CacheGeometry& KVCache::geometry() const { return storage_of(*this).geometry; }
+
+DType KVCache::dtype() const { return storage_of(*this).keys.dtype; }
+
+int64_t KVCache::num_bytes() const {
+  const CacheStorage& cache = storage_of(*this);
+  const CacheGeometry& sizes = cache.geometry;
+  const bool own_value_scale = cache.value_scale && cache.value_scale.data != cache.key_scale.data;
+  const int64_t per_row =
+      (sizes.head_dim + (cache.values_in_keys ? 0 : sizes.value_dim)) * size_of(dtype()) +
+      (cache.key_scale ? 4 : 0) + (own_value_scale ? 4 : 0);
+  return checked_product("the cache",
+                         {sizes.num_pages, sizes.page_size, sizes.num_kv_heads, per_row});
+}
+
+}  // namespace splitfuse

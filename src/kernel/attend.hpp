@@ -1,0 +1,122 @@
+#pragma once
+
+// The algorithm: for each tile of keys and each block of rows, score, apply the rules, accumulate.
+// A kernel supplies the two products and the layout that they want.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+#include "kernel/block.hpp"
+#include "kernel/call.hpp"
+#include "kernel/item_rows.hpp"
+#include "kernel/key_tile.hpp"
+#include "kernel/matrix.hpp"
+#include "kernel/quarantine.hpp"
+#include "kernel/score_rules.hpp"
+#include "kernel/streaming.hpp"
+#include "kernel/workspace.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+template <class Kernel>
+class Attention {
+ public:
+  Attention(const Call& call, const WorkItem& item, const Workspace& work, int64_t span_rows)
+      : call_(call),
+        item_(item),
+        work_(work),
+        kernel_(call, work, span_rows),
+        rows_(call, item),
+        rules_(call, item, rows_),
+        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, Kernel::kMaxWidth))) {}
+
+  void run() {
+    start_blocks();
+    for (TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys()); walk.advance();) {
+      attend_tile(walk.current(), walk.next());
+    }
+    for (int index = 0; index < item_.num_heads * blocks_per_head_; ++index) {
+      const Block& block = work_.blocks[index];
+      rows_.finish(block, kernel_.outputs_by_row(block), work_.value_words);
+    }
+  }
+
+ private:
+  void start_blocks() {
+    Block* block = work_.blocks;
+    float* free = work_.rows;
+    for (int head = item_.first_head; head < item_.first_head + item_.num_heads; ++head) {
+      for (int row = 0; row < item_.num_rows; row += Kernel::kMaxWidth, ++block) {
+        block->head = head;
+        block->first_row = item_.first_row + row;
+        block->num_rows = std::min(item_.num_rows - row, Kernel::kMaxWidth);
+        block->width = Kernel::width_for(block->num_rows);
+        block->queries = free;
+        block->outputs = block->queries + block->width * kernel_.depth().stride;
+        free = std::fill_n(block->outputs, block->width * work_.value_words, 0.0F);
+        rows_.start(*block);
+        kernel_.load_queries(rows_, *block);
+        seen_by_any_ = seen_by_any_ | block->seen_by_any;
+        seen_by_all_ = seen_by_all_ & block->seen_by_all;
+      }
+    }
+  }
+
+  void attend_tile(KeyTile& tile, const KeyTile& next) {
+    const bool is_sinks = tile.segment->is_sinks;
+    quarantine_.clear();
+    if (!is_sinks && (!seen_by_all_.contains(tile.keys) || rules_.may_hide(tile))) {
+      quarantine_.take_from(tile);
+    }
+    rules_.prepare(tile);
+    kernel_.begin_tile(tile, next, static_cast<int>(ceil_div(item_.num_rows, kLanes)));
+
+    Block* const first = work_.blocks + (tile.head - item_.first_head) * blocks_per_head_;
+    for (Block* block = first; block != first + blocks_per_head_; ++block) {
+      const KeyRange seen = is_sinks ? tile.keys : tile.keys & block->seen_by_any;
+      if (seen.empty()) continue;
+      Kernel::with_shape(*block,
+                         [&](auto shape) { attend_block<decltype(shape)>(*block, tile, seen); });
+    }
+  }
+
+  template <class S>
+  void attend_block(Block& block, const KeyTile& tile, KeyRange seen) {
+    constexpr int kStep = Kernel::template kKeyStep<S>;
+    const KeyRange keys{static_cast<int32_t>(round_down(seen.lo - tile.keys.lo, kStep)),
+                        static_cast<int32_t>(round_up(seen.hi - tile.keys.lo, kStep))};
+    kernel_.template score<S>(block, tile, keys);
+    rules_.apply<S>(block, tile, keys, work_.scores);
+    kernel_.template accumulate<S>(block, tile, keys);
+    if (!quarantine_.empty()) {
+      quarantine_.add_to(block, tile, keys, work_.scores, kernel_.row_stride(),
+                         kernel_.channel_stride(block));
+    }
+  }
+
+  const Call& call_;
+  const WorkItem& item_;
+  const Workspace& work_;
+  Kernel kernel_;
+  ItemRows rows_;
+  ScoreRules rules_;
+  Quarantine quarantine_;
+  int blocks_per_head_;
+  KeyRange seen_by_any_;
+  KeyRange seen_by_all_{0, INT32_MAX};
+};
+
+inline void attend(const Call& call, const WorkItem& item, const ScratchLayout& layout,
+                   std::byte* scratch) {
+  const Workspace work(layout, scratch);
+  const int64_t span_rows = call.spans[item.span].num_tokens * call.group;
+  if (StreamingKernel::serves(call, span_rows)) {
+    Attention<StreamingKernel>(call, item, work, span_rows).run();
+  } else {
+    Attention<MatrixKernel>(call, item, work, span_rows).run();
+  }
+}
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,160 @@
+#pragma once
+
+// A work item's rows: whose they are, where their queries come from and where their results go.
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <numbers>
+
+#include "core/arithmetic.hpp"
+#include "core/arrays.hpp"
+#include "kernel/block.hpp"
+#include "kernel/call.hpp"
+#include "kernel/rows.hpp"
+#include "kernel/scratch.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+/// How queries and keys are laid out for their product, in 32-bit words: floats, or pairs.
+/// Where the cache keeps the keys' rotary part apart, that part starts a cache line of its own.
+struct Depth {
+  Depth(const Call& call, bool in_pairs)
+      : pairs(in_pairs),
+        rope_word(
+            static_cast<int>(round_up(words_of(call.cache.keys.dim), ScratchLayout::kLineWords))),
+        num_words(call.cache.rope ? rope_word + words_of(call.cache.rope.dim)
+                                  : words_of(call.head_dim)),
+        stride(static_cast<int>(round_up(num_words, ScratchLayout::kLineWords))) {}
+
+  [[nodiscard]] int words_of(int dim) const { return pairs ? (dim + 1) / 2 : dim; }
+
+  bool pairs;
+  int rope_word;
+  int num_words;
+  int stride;
+};
+
+class ItemRows {
+ public:
+  ItemRows(const Call& call, const WorkItem& item)
+      : call_(call), item_(item), span_(call.spans[item.span]) {}
+
+  /// Calls visit(row in the block, token, query head) for each of the block's rows.
+  template <class Visit>
+  SPLITFUSE_INLINE void for_each(const Block& block, const Visit& visit) const {
+    const Token* token = call_.tokens + span_.first_token + block.first_row / call_.group;
+    auto member = static_cast<int32_t>(block.first_row % call_.group);
+    for (int row = 0; row < block.num_rows; ++row) {
+      visit(row, *token, block.head * call_.group + member);
+      if (++member == call_.group) {
+        member = 0;
+        ++token;
+      }
+    }
+  }
+
+  /// Sets the state of a block that has seen no key yet.
+  void start(Block& block) const {
+    constexpr int kMaxRows = Block::kMaxVectors * kLanes;
+    int32_t lo[kMaxRows] = {};
+    int32_t hi[kMaxRows] = {};
+    int32_t position[kMaxRows] = {};
+    float slope[kMaxRows] = {};
+    float largest[kMaxRows] = {};
+    float sum[kMaxRows] = {};
+    // A sink logit is a key with that score and no value. It goes to one partial.
+    const bool has_logits = call_.sink_logits && item_.piece == 0 && !span_.is_shared;
+    block.seen_by_any = {};
+    block.seen_by_all = {0, INT32_MAX};
+    for_each(block, [&](int row, const Token& token, int head) {
+      block.seen_by_any = block.seen_by_any | token.visible;
+      block.seen_by_all = block.seen_by_all & token.visible;
+      for (int lane = row; lane < kMaxRows; lane += block.width) {
+        lo[lane] = token.visible.lo;
+        hi[lane] = token.visible.hi;
+        position[lane] = token.position;
+        slope[lane] = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
+        largest[lane] = has_logits ? in_base_2(call_.sink_logits, head) : -kInfinity;
+      }
+      sum[row] = has_logits ? 1 : 0;
+    });
+    std::memcpy(block.lo, lo, sizeof(lo));
+    std::memcpy(block.hi, hi, sizeof(hi));
+    std::memcpy(block.position, position, sizeof(position));
+    std::memcpy(block.slope, slope, sizeof(slope));
+    std::memcpy(block.max, largest, sizeof(largest));
+    std::memcpy(block.sum, sum, sizeof(sum));
+  }
+
+  /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
+  void load_queries(const Block& block, const Depth& depth, float* queries) const {
+    std::fill_n(queries, block.width * depth.stride, 0.0F);
+    const int64_t element = depth.pairs ? 2 : 4;
+    const auto copy = [&](const TokenInput& from, const Token& token, int head, std::byte* to) {
+      const std::byte* source = from.at(token.place, head);
+      if (depth.pairs) {
+        std::memcpy(to, source, from.dim * element);
+      } else {
+        widen_row(source, from.dtype, from.dim, reinterpret_cast<float*>(to));
+      }
+    };
+    for_each(block, [&](int row, const Token& token, int head) {
+      auto* query = reinterpret_cast<std::byte*>(queries + row * depth.stride);
+      copy(call_.q, token, head, query);
+      if (call_.q_rope) copy(call_.q_rope, token, head, query + call_.q.dim * element);
+      std::byte* rope = query + call_.cache.keys.dim * element;
+      std::byte* rope_line = query + depth.rope_word * 4;
+      if (call_.cache.rope && rope != rope_line) {
+        std::memmove(rope_line, rope, call_.cache.rope.dim * element);
+        std::fill(rope, rope_line, std::byte{0});
+      }
+    });
+  }
+
+  /// Normalises the block's sums, given as [row][stride], into the output or its partials.
+  void finish(const Block& block, const float* outputs, int64_t stride) const {
+    const int num_lanes = std::max(block.width, kLanes);
+    for_each(block, [&](int row, const Token& token, int head) {
+      float sum = 0;
+      for (int lane = row; lane < num_lanes; lane += block.width) {
+        sum += block.sum[lane / kLanes][lane % kLanes];
+      }
+      std::byte* out = nullptr;
+      float* lse = nullptr;
+      DType dtype = DType::kFloat32;
+      if (token.slots.count == 0) {
+        out = call_.out.at(token.place, head);
+        dtype = call_.out.dtype;
+        if (call_.lse) lse = reinterpret_cast<float*>(call_.lse.at(token.place, head));
+      } else {
+        const int64_t slot =
+            token.slots.row(head, call_.num_q_heads) + token.first_piece + item_.piece;
+        out = reinterpret_cast<std::byte*>(call_.partial_outs + slot * call_.value_dim);
+        lse = call_.partial_lses + slot;
+      }
+      // The sign of a zero could come from a hidden key, so it is dropped.
+      narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : 1 / sum, 0.0F, out,
+                        dtype);
+      if (lse == nullptr) return;
+      const float largest = block.max[row / kLanes][row % kLanes];
+      *lse = std::fma(largest, std::numbers::ln2_v<float>, std::log(sum));
+    });
+  }
+
+ private:
+  static float in_base_2(const TokenInput& per_head, int head) {
+    return load_float(per_head.at({}, head), per_head.dtype) * kLog2E;
+  }
+
+  const Call& call_;
+  const WorkItem& item_;
+  const Span& span_;
+};
+
+SPLITFUSE_TARGET_END

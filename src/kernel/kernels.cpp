@@ -1,0 +1,21 @@
+// Compiled once per instruction set.
+
+#include "kernel/kernels.hpp"
+
+#include "kernel/attend.hpp"
+#include "kernel/rows.hpp"
+#include "simd/target.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+extern const Kernels kKernels;
+constinit const Kernels kKernels{
+    .isa = SPLITFUSE_TARGET_NAME,
+    .attend = attend,
+    .widen_row = widen_row,
+    .narrow_row = narrow_row,
+    .add_row = add_row,
+    .normalize_row = normalize_row,
+};
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,106 @@
+#pragma once
+
+// Single rows: between their stored form and floats.
+
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include "kernel/plane.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Reads vectors from rows of T. With a `dim`, the row may end within the vector.
+template <class T>
+struct Decoder {
+  using Element = T;
+
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel) const {
+    return widen(reinterpret_cast<const T*>(row) + channel);
+  }
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel, int64_t dim) const {
+    return widen(reinterpret_cast<const T*>(row) + channel, dim - channel);
+  }
+};
+
+/// The same for one head of an int8 plane with static scales. Lanes past `dim` are finite.
+struct ScalingDecoder {
+  using Element = int8_t;
+  const float* scale;
+  const float* bias;
+
+  template <class... Dim>
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel, Dim... dim) const {
+    return fma(Decoder<int8_t>()(row, channel, dim...), load(scale + channel),
+               load(bias + channel));
+  }
+};
+
+template <class Use>
+SPLITFUSE_INLINE void with_decoder(DType dtype, const Use& use) {
+  if (dtype == DType::kBFloat16) return use(Decoder<BFloat16>());
+  if (dtype == DType::kFloat16) return use(Decoder<Float16>());
+  if (dtype == DType::kInt8) return use(Decoder<int8_t>());
+  use(Decoder<float>());
+}
+
+template <class Use>
+SPLITFUSE_INLINE void with_decoder(const Plane& plane, int64_t head, const Use& use) {
+  if (plane.channel_scale == nullptr) return with_decoder(plane.dtype, use);
+  const int64_t first = head * plane.channel_stride;
+  use(ScalingDecoder{plane.channel_scale + first, plane.channel_bias + first});
+}
+
+inline void widen_row(const std::byte* source, DType dtype, int64_t dim, float* target) {
+  with_decoder(dtype, [=](auto decode) {
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      narrow(target + channel, decode(source, channel, dim), dim - channel);
+    }
+  });
+}
+
+/// target = factor * source. Adding `zero` = +0 turns -0 into +0, and -0 changes nothing.
+inline void narrow_scaled_row(const float* source, int64_t dim, float factor, float zero,
+                              std::byte* target, DType dtype) {
+  with_decoder(dtype, [=](auto decode) {
+    auto* elements = reinterpret_cast<typename decltype(decode)::Element*>(target);
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      const Floats value = fma(widen(source + channel, dim - channel), splat(factor), splat(zero));
+      narrow(elements + channel, value, dim - channel);
+    }
+  });
+}
+
+inline void narrow_row(const float* source, int64_t dim, std::byte* target, DType dtype) {
+  narrow_scaled_row(source, dim, 1.0F, -0.0F, target, dtype);
+}
+
+inline void add_row(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum) {
+  with_decoder(dtype, [=](auto decode) {
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      const int64_t left = dim - channel;
+      narrow(sum + channel,
+             fma(decode(row, channel, dim), splat(weight), widen(sum + channel, left)), left);
+    }
+  });
+}
+
+/// A row with NaN or infinity gets the scale NaN, so that whoever sees it finds out.
+inline float normalize_row(float* row, int64_t dim) {
+  Floats largest{};
+  Floats poison{};
+  for (int64_t channel = 0; channel < dim; channel += kLanes) {
+    const Floats value = widen(row + channel, dim - channel);
+    largest = max(abs(value), largest);
+    poison += value * 0.0F;
+  }
+  const float scale = max_across(largest)[0] / 127 + sum_across(poison)[0];
+  for (int64_t channel = 0; channel < dim; channel += kLanes) {
+    narrow(row + channel, widen(row + channel, dim - channel) / scale, dim - channel);
+  }
+  return scale;
+}
+
+SPLITFUSE_TARGET_END

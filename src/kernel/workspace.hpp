@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernel/block.hpp"
+#include "kernel/scratch.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// One thread's scratch.
+struct Workspace {
+  Workspace(const ScratchLayout& layout, std::byte* base)
+      : scores(reinterpret_cast<float*>(base + layout.scores)),
+        weights(reinterpret_cast<float*>(base + layout.weights)),
+        staging(reinterpret_cast<float*>(base + layout.staging)),
+        packed_keys(reinterpret_cast<float*>(base + layout.packed_keys)),
+        packed_values(reinterpret_cast<float*>(base + layout.packed_values)),
+        rows(reinterpret_cast<float*>(base + layout.rows)),
+        blocks(reinterpret_cast<Block*>(base + layout.blocks)),
+        value_words(static_cast<int>(layout.value_words)) {}
+
+  float* scores;
+  float* weights;
+  float* staging;  ///< A block's queries or sums, row by row.
+  float* packed_keys;
+  float* packed_values;
+  float* rows;  ///< The queries and sums of all blocks.
+  Block* blocks;
+  int value_words;
+};
+
+/// sum + a * b, for floats or pairs.
+template <bool Pairs>
+SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (Pairs) {
+    return dot_pairs(a, b, sum);
+  } else {
+    return fma(a, b, sum);
+  }
+}
+
+SPLITFUSE_TARGET_END

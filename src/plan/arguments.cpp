@@ -1,0 +1,271 @@
+#include "plan/arguments.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "core/arrays.hpp"
+#include "splitfuse/limits.hpp"
+
+namespace splitfuse {
+namespace {
+
+/// In bytes. An axis of size 1 is broadcast.
+int64_t stride_of(const ConstView& view, int axis) {
+  return view.shape[axis] == 1 ? 0 : view.strides[axis] * size_of(view.dtype);
+}
+
+void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& given) {
+  const auto check = [](std::string_view name, int64_t expected, int64_t actual) {
+    require(expected == actual, "cache has {} {}, but the plan was made for {}", name, actual,
+            expected);
+  };
+  check("num_kv_heads", planned.num_kv_heads, given.num_kv_heads);
+  check("head_dim", planned.head_dim, given.head_dim);
+  check("value_dim", planned.value_dim, given.value_dim);
+  check("page_size", planned.page_size, given.page_size);
+  check("num_pages", planned.num_pages, given.num_pages);
+  check("packed", planned.packed ? 1 : 0, given.packed ? 1 : 0);
+}
+
+/// The arrays that have the token axes of `q`: [tokens], or [requests, queries].
+class TokenAxes {
+ public:
+  TokenAxes(const ConstView& q, const CheckedBatch& batch) : q_(q) {
+    require_query_axes(q);
+    if (by_request()) {
+      require(q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len,
+              "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
+              batch.requests.size(), batch.max_q_len);
+    } else {
+      require(q.shape[0] >= batch.num_tokens, "q has {} rows, but q_lens has {} tokens", q.shape[0],
+              batch.num_tokens);
+    }
+    require(q.shape[0] <= limits::kMaxTokens && q.shape[by_request() ? 1 : 0] <= limits::kMaxTokens,
+            "q has shape {}, but may have at most {} tokens", q, limits::kMaxTokens);
+  }
+
+  [[nodiscard]] bool by_request() const { return q_.rank == 4; }
+
+  /// [token axes, heads, dim] of a float type.
+  void check(std::string_view name, const ConstView& view, int64_t heads, int64_t dim) const {
+    if (by_request()) {
+      require_shape(name, view, "requests, queries, heads, dim",
+                    {q_.shape[0], q_.shape[1], heads, dim});
+    } else {
+      require_shape(name, view, "tokens, heads, dim", {q_.shape[0], heads, dim});
+    }
+    require_float(name, view);
+    require_rows(name, view);
+  }
+
+  void check_lse(const ConstView& lse, int64_t heads) const {
+    if (by_request()) {
+      require_shape("lse", lse, "requests, queries, q_heads", {q_.shape[0], q_.shape[1], heads});
+    } else {
+      require_shape("lse", lse, "tokens, q_heads", {q_.shape[0], heads});
+    }
+    require_dtype("lse", lse, DType::kFloat32);
+  }
+
+  template <class Byte>
+  [[nodiscard]] TokenArray<Byte> array(const BasicView<Byte>& view, int64_t dim) const {
+    return {.data = view.data,
+            .dtype = view.dtype,
+            .dim = dim,
+            .row_stride = by_request() ? 0 : stride_of(view, 0),
+            .request_stride = by_request() ? stride_of(view, 0) : 0,
+            .index_stride = by_request() ? stride_of(view, 1) : 0,
+            .head_stride = stride_of(view, by_request() ? 2 : 1)};
+  }
+
+ private:
+  const ConstView& q_;
+};
+
+TokenInput per_head(std::string_view name, const ConstView& view, int64_t heads) {
+  if (!view) return {};
+  require_shape(name, view, "q_heads", {heads});
+  require_float(name, view);
+  return {.data = view.data, .dtype = view.dtype, .dim = 1, .head_stride = stride_of(view, 0)};
+}
+
+/// A mask or a bias.
+TokenInput per_pair(std::string_view name, const ConstView& view, const CheckedBatch& batch,
+                    int64_t heads) {
+  require_valid(name, view);
+  require(view.rank >= 2,
+          "{} has shape {}, but must be [tokens, keys], [tokens, q_heads, keys] or [requests, "
+          "q_heads, queries, keys]",
+          name, view);
+  const auto stride = [&](int axis, std::string_view what, int64_t needed) {
+    require(view.shape[axis] == 1 || view.shape[axis] >= needed,
+            "{} has shape {}, but its axis {} must be 1 or cover {} {}", name, view, axis, needed,
+            what);
+    return stride_of(view, axis);
+  };
+  require(last_size(view) >= batch.max_kv_len,
+          "{} has shape {}, but its last axis must cover {} keys", name, view, batch.max_kv_len);
+  TokenInput array{.data = view.data,
+                   .dtype = view.dtype,
+                   .dim = last_size(view),
+                   .element_stride = stride_of(view, view.rank - 1)};
+  if (view.rank == 4) {
+    array.request_stride = stride(0, "requests", std::ssize(batch.requests));
+    array.index_stride = stride(2, "queries", batch.max_q_len);
+  } else {
+    array.row_stride = stride(0, "tokens", batch.num_tokens);
+  }
+  if (view.rank > 2) {
+    require(view.shape[1] == 1 || view.shape[1] == heads,
+            "{} has shape {}, but its axis 1 must be 1 or the {} query heads", name, view, heads);
+    array.head_stride = stride_of(view, 1);
+  }
+  return array;
+}
+
+/// Of [rows, heads, dim] or [pages, rows, heads, dim]. The keys are split where the cache's are.
+KeySource unpaged_source(const ConstView& keys, const ConstView& values, const KeySource& cache) {
+  const auto plane_of = [](const ConstView& view, int32_t first, int32_t dim) {
+    return Plane{.data = view.data + (is_empty(view) ? 0 : first * size_of(view.dtype)),
+                 .dtype = view.dtype,
+                 .dim = dim,
+                 .page_stride = view.rank == 4 ? stride_of(view, 0) : 0,
+                 .head_stride = stride_of(view, view.rank - 2),
+                 .row_stride = stride_of(view, view.rank - 3)};
+  };
+  KeySource source;
+  source.keys = plane_of(keys, 0, cache.keys.dim);
+  if (cache.rope) source.rope = plane_of(keys, cache.keys.dim, cache.rope.dim);
+  source.values = plane_of(values, 0, cache.values.dim);
+  return source;
+}
+
+void add_sinks(const RunOptions& options, int64_t kv_heads, Call& call) {
+  const ConstView& keys = options.sink_keys;
+  const ConstView& values = options.sink_values;
+  if (!keys && !values) return;
+  require(keys && values, "sink_keys and sink_values must be given together");
+  require_shape("sink_keys", keys, "sinks, kv_heads, head_dim",
+                {kAnySize, kv_heads, call.head_dim});
+  require_shape("sink_values", values, "sinks, kv_heads, value_dim",
+                {keys.shape[0], kv_heads, call.value_dim});
+  require_range("the count of sink_keys", keys.shape[0], 0, limits::kMaxLength);
+  require_float("sink_keys", keys);
+  require_float("sink_values", values);
+  require_rows("sink_keys", keys);
+  require_rows("sink_values", values);
+  call.num_sinks = static_cast<int32_t>(keys.shape[0]);
+  if (call.num_sinks != 0) call.sinks = unpaged_source(keys, values, call.cache);
+}
+
+void add_score_options(const RunOptions& options, const CheckedBatch& batch, Call& call) {
+  call.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(double{1} * call.head_dim)));
+  require(std::isfinite(call.scale), "scale is {}, but must be finite", call.scale);
+  if (options.softcap) {
+    call.softcap = *options.softcap;
+    require(call.softcap >= 1e-30F && call.softcap <= 1e30F,
+            "softcap is {}, but must be positive and finite (1e-30 to 1e30), or left out",
+            call.softcap);
+  }
+  call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, call.num_q_heads);
+  call.sink_logits = per_head("sink_logits", options.sink_logits, call.num_q_heads);
+  if (options.mask) {
+    require_dtype("mask", options.mask, DType::kBool);
+    call.mask = per_pair("mask", options.mask, batch, call.num_q_heads);
+  }
+  if (options.bias) {
+    require_float("bias", options.bias);
+    call.bias = per_pair("bias", options.bias, batch, call.num_q_heads);
+  }
+}
+
+/// Threads write an output while others still read, so it must lie apart from every input.
+void check_output(std::string_view name, const ConstView& output, const ConstView& q,
+                  const CacheStorage& cache, const RunOptions& options) {
+  if (!output) return;
+  require_writable(name, output);
+  require_apart(name, output, cache);
+  // A row's query is read before its result is written, so the one may replace the other.
+  const bool in_place = output.data == q.data && output.rank == q.rank && output.dtype == q.dtype &&
+                        output.strides == q.strides && last_size(output) <= last_size(q);
+  if (!in_place) require_apart(name, output, "q", q);
+  const std::array<std::pair<std::string_view, const ConstView*>, 9> inputs{{
+      {"q_rope", &options.q_rope},
+      {"new_keys", &options.new_keys},
+      {"new_values", &options.new_values},
+      {"sink_keys", &options.sink_keys},
+      {"sink_values", &options.sink_values},
+      {"sink_logits", &options.sink_logits},
+      {"alibi_slopes", &options.alibi_slopes},
+      {"mask", &options.mask},
+      {"bias", &options.bias},
+  }};
+  for (const auto& [input_name, input] : inputs) {
+    if (*input) require_apart(name, output, input_name, *input);
+  }
+}
+
+}  // namespace
+
+void require_query_axes(const ConstView& q) {
+  require_valid("q", q);
+  require(q.rank == 3 || q.rank == 4,
+          "q has shape {}, but must be [tokens, q_heads, head_dim] or [requests, queries, "
+          "q_heads, head_dim]",
+          q);
+}
+
+Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q_heads,
+               const ConstView& q, const CacheStorage& cache, const View& out,
+               const RunOptions& options) {
+  const CacheGeometry& geometry = rules.geometry;
+  check_geometry_matches(geometry, cache.geometry);
+  Call call;
+  call.batch = &batch;
+  call.num_q_heads = static_cast<int32_t>(num_q_heads);
+  call.group = static_cast<int32_t>(num_q_heads / geometry.num_kv_heads);
+  call.head_dim = static_cast<int32_t>(geometry.head_dim);
+  call.value_dim = static_cast<int32_t>(geometry.value_dim);
+  call.page_size = geometry.page_size;
+  call.cache = cache.planes;
+
+  const TokenAxes axes(q, batch);
+  if (options.q_rope) {
+    axes.check("q_rope", options.q_rope, num_q_heads, kAnySize);
+    require_dtype("q_rope", options.q_rope, q.dtype);
+    require_range("the width of q_rope", last_size(options.q_rope), 1, call.head_dim - 1);
+    call.q_rope = axes.array(options.q_rope, last_size(options.q_rope));
+  }
+  axes.check("q", q, num_q_heads, call.head_dim - call.q_rope.dim);
+  call.q = axes.array(q, last_size(q));
+
+  if (rules.separate_new_kv) {
+    axes.check("new_keys", options.new_keys, geometry.num_kv_heads, call.head_dim);
+    axes.check("new_values", options.new_values, geometry.num_kv_heads, call.value_dim);
+    call.fresh = unpaged_source(options.new_keys, options.new_values, call.cache);
+    call.fresh_by_request = axes.by_request();
+  } else {
+    require(!options.new_keys && !options.new_values,
+            "{} is given, but the plan was not made with separate_new_kv",
+            options.new_keys ? "new_keys" : "new_values");
+  }
+  add_sinks(options, geometry.num_kv_heads, call);
+  add_score_options(options, batch, call);
+
+  axes.check("out", out, num_q_heads, call.value_dim);
+  require<TypeError>(out.dtype == q.dtype || out.dtype == DType::kFloat32,
+                     "out is {}, but must be float32 or the query's type, {}", out.dtype, q.dtype);
+  check_output("out", out, q, cache, options);
+  call.out = axes.array(out, call.value_dim);
+  if (options.lse) {
+    axes.check_lse(options.lse, num_q_heads);
+    check_output("lse", options.lse, q, cache, options);
+    require_apart("lse", options.lse, "out", out);
+    call.lse = axes.array(options.lse, 1);
+  }
+  return call;
+}
+
+}  // namespace splitfuse

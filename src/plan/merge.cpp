@@ -1,0 +1,102 @@
+#include "splitfuse/merge.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "core/arithmetic.hpp"
+#include "core/arrays.hpp"
+#include "core/tasks.hpp"
+#include "kernel/kernels.hpp"
+#include "kernel/merge_row.hpp"
+
+namespace splitfuse {
+namespace {
+
+/// An index on each leading axis, and 0 on the others.
+using RowIndex = ConstView::Axes;
+
+template <class Byte>
+Byte* row_of(const BasicView<Byte>& view, const RowIndex& index) {
+  int64_t offset = 0;
+  for (int axis = 0; axis < view.rank; ++axis) offset += index[axis] * view.strides[axis];
+  return view.data + offset * size_of(view.dtype);
+}
+
+/// `view` has the first `rank` axes of `model`.
+void require_axes(std::string_view name, const ConstView& view, const ConstView& model, int rank) {
+  require_valid(name, view);
+  require(view.rank == rank &&
+              std::equal(view.shape.begin(), view.shape.begin() + rank, model.shape.begin()),
+          "{} has shape {}, but must have {} of outs[0], {}", name, view,
+          rank == model.rank ? "the shape" : "all axes but the last", model);
+}
+
+void check_out(std::string_view name, const ConstView& out, const ConstView& model) {
+  require_axes(name, out, model, model.rank);
+  require_float(name, out);
+  require_rows(name, out);
+}
+
+void check_lse(std::string_view name, const ConstView& lse, const ConstView& model) {
+  require_axes(name, lse, model, model.rank - 1);
+  require_dtype(name, lse, DType::kFloat32);
+}
+
+/// A result is one of the parts, or lies apart from it.
+void check_overlap(std::string_view name, const ConstView& result, std::string_view parts_name,
+                   std::span<const ConstView> parts) {
+  for (const ConstView& part : parts) {
+    bool same = part.data == result.data && part.dtype == result.dtype && part.rank == result.rank;
+    for (int axis = 0; same && axis < part.rank; ++axis) {
+      same = part.shape[axis] == 1 || part.strides[axis] == result.strides[axis];
+    }
+    if (!same) require_apart(name, result, parts_name, part);
+  }
+}
+
+}  // namespace
+
+void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, const View& out,
+           const View& lse) {
+  require(!outs.empty() && outs.size() == lses.size(),
+          "outs has {} parts and lses has {}, but they must have the same number, at least 1",
+          outs.size(), lses.size());
+  const ConstView& model = outs[0];
+  require_valid("outs", model);
+  require(model.rank >= 2, "outs has shape {}, but must be [..., dim] with a leading axis", model);
+  const int64_t dim = last_size(model);
+  require_range("the last axis of outs", dim, 1, limits::kMaxHeadDim);
+  for (const ConstView& part : outs) check_out("outs", part, model);
+  for (const ConstView& part : lses) check_lse("lses", part, model);
+  check_out("out", out, model);
+  if (lse) check_lse("lse", lse, model);
+  for (const auto& [name, result] : {std::pair("out", out), std::pair("lse", lse)}) {
+    require_writable(name, result);
+    check_overlap(name, result, "outs", outs);
+    check_overlap(name, result, "lses", lses);
+  }
+  require_apart("lse", lse, "out", out);
+  if (is_empty(out)) return;
+
+  int64_t num_rows = 1;
+  for (int axis = 0; axis < model.rank - 1; ++axis) num_rows *= model.shape[axis];
+  const Kernels& code = kernels();
+  run_ranges(num_rows, std::ssize(outs) * dim * 4, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      RowIndex index{};
+      for (int64_t axis = model.rank - 2, rest = row; axis >= 0; rest /= model.shape[axis--]) {
+        index[axis] = rest % model.shape[axis];
+      }
+      const auto part = [&](int64_t number) {
+        return PartialRow{row_of(outs[number], index), outs[number].dtype,
+                          *reinterpret_cast<const float*>(row_of(lses[number], index))};
+      };
+      const float merged =
+          merge_row(code, std::ssize(outs), part, dim, row_of(out, index), out.dtype);
+      if (lse) std::memcpy(row_of(lse, index), &merged, sizeof(merged));
+    }
+  });
+}
+
+}  // namespace splitfuse

@@ -1,0 +1,206 @@
+#include "plan/schedule.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+#include "core/arithmetic.hpp"
+
+namespace splitfuse {
+namespace {
+
+/// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
+constexpr int64_t kItemsPerRequest = 512;
+constexpr int64_t kMinPieceKeys = 256;
+/// With the costliest items first, threads then finish within a few percent of each other.
+constexpr int64_t kItemsPerThread = 8;
+/// Reading a key from memory takes about as long as multiplying it with this many rows.
+constexpr int64_t kRowsPerRead = 16;
+/// Loading a row's query and storing its result take about as long as this many keys.
+constexpr int64_t kKeysPerRow = 16;
+
+/// A piece writes a partial for each row, and must be long enough to hide that.
+int64_t min_piece_keys(int64_t rows, int64_t heads) {
+  return std::clamp<int64_t>(64 * std::max(rows, heads), kMinPieceKeys, 1024);
+}
+
+}  // namespace
+
+Schedule::Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool share_prefixes)
+    : page_size_(geometry.page_size),
+      num_kv_heads_(geometry.num_kv_heads),
+      group_(num_q_heads / geometry.num_kv_heads),
+      width_(geometry.head_dim + geometry.value_dim),
+      share_prefixes_(share_prefixes) {}
+
+void Schedule::assign(const CheckedBatch& batch, int num_threads) {
+  add_spans(batch);
+  add_tokens(batch);
+
+  double estimate = 0;
+  for (const Span& span : spans) {
+    estimate += static_cast<double>(num_kv_heads_) *
+                static_cast<double>(span.keys.size() + kKeysPerRow) *
+                static_cast<double>((span.num_tokens * group_ + kRowsPerRead) * width_);
+  }
+  total_cost = static_cast<int64_t>(std::min(estimate, 0x1p62));
+  items.clear();
+  max_item_rows = 0;
+  const int64_t target =
+      num_threads == 1 ? total_cost : total_cost / (num_threads * kItemsPerThread);
+  for (int32_t number = 0; number < std::ssize(spans); ++number) add_items(number, target);
+  std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
+    return std::tie(b.cost, a.span, a.piece, a.first_head, a.first_row) <
+           std::tie(a.cost, b.span, b.piece, b.first_head, b.first_row);
+  });
+}
+
+/// The shared prefixes, and then what is left of each request that has tokens.
+void Schedule::add_spans(const CheckedBatch& batch) {
+  spans.clear();
+  shares_.assign(batch.requests.size(), {});
+  if (share_prefixes_) prefixes_.find(batch, page_size_, group_);
+  for (const auto& prefix : prefixes_.all()) {
+    const auto members = prefixes_.members(prefix);
+    int64_t num_tokens = 0;
+    for (const auto& member : members) num_tokens += batch.requests[member.request].q_len;
+    const int32_t pieces = add_span(members[0].request, num_tokens, prefix.keys, true);
+    for (const auto& member : members) {
+      shares_[member.request].own_from = prefix.keys.hi;
+      shares_[member.request].num_pieces += pieces;
+    }
+  }
+  for (int32_t number = 0; number < std::ssize(batch.requests); ++number) {
+    const Request& request = batch.requests[number];
+    if (request.q_len == 0) continue;
+    const KeyRange own = request.visible & KeyRange{shares_[number].own_from, INT32_MAX};
+    shares_[number].num_pieces += add_span(number, request.q_len, own, false);
+  }
+}
+
+/// Returns the number of its pieces.
+int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared) {
+  const int64_t rows = num_tokens * group_;
+  const int64_t wanted = kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep));
+  const int64_t most = keys.size() / min_piece_keys(rows, num_kv_heads_);
+  const int64_t length = std::max(keys.size(), 1);
+  const int64_t piece_keys =
+      round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);
+  spans.push_back({.num_tokens = num_tokens,
+                   .request = request,
+                   .keys = keys,
+                   .num_pieces = static_cast<int32_t>(ceil_div(length, piece_keys)),
+                   .piece_keys = static_cast<int32_t>(piece_keys),
+                   .is_shared = is_shared});
+  return spans.back().num_pieces;
+}
+
+void Schedule::add_tokens(const CheckedBatch& batch) {
+  tokens.clear();
+  split_tokens.clear();
+  num_slots = 0;
+  for (size_t number = 0; number < shares_.size(); ++number) {
+    Share& share = shares_[number];
+    if (share.num_pieces == 1) share.num_pieces = 0;  // Straight into the output.
+    share.first_slot = num_slots;
+    num_slots += int64_t{share.num_pieces} * batch.requests[number].q_len;
+  }
+  for (size_t number = 0; number < spans.size(); ++number) {
+    Span& span = spans[number];
+    span.first_token = std::ssize(tokens);
+    if (!span.is_shared) {
+      add_members(batch, span.request, span);
+      continue;
+    }
+    for (const auto& member : prefixes_.members(prefixes_.all()[number])) {
+      add_members(batch, member.request, span);
+    }
+  }
+}
+
+void Schedule::add_members(const CheckedBatch& batch, int32_t number, const Span& span) {
+  const Request& request = batch.requests[number];
+  Share& share = shares_[number];
+  for (int32_t index = 0; index < request.q_len; ++index) {
+    const TokenPlace place{number, index, request.first_row + index};
+    const PartialSlots slots{share.first_slot + int64_t{index} * share.num_pieces,
+                             share.num_pieces};
+    tokens.push_back({.place = place,
+                      .position = batch.position(request, index),
+                      .visible = batch.visible(request, index) & span.keys,
+                      .slots = slots,
+                      .first_piece = share.next_piece});
+    if (slots.count != 0 && !span.is_shared) split_tokens.push_back({place, slots});
+  }
+  share.next_piece += span.num_pieces;
+}
+
+/// For one KV head, in multiply-adds.
+int64_t Schedule::cost_of(const Span& span, int64_t first_row, int64_t num_rows,
+                          KeyRange keys) const {
+  const KeyRange first = tokens[span.first_token + first_row / group_].visible & keys;
+  const KeyRange last =
+      tokens[span.first_token + (first_row + num_rows - 1) / group_].visible & keys;
+  const int64_t keys_per_row = (int64_t{first.size()} + last.size()) / 2 + kKeysPerRow;
+  return (num_rows * keys_per_row + kRowsPerRead * (first | last).size()) * width_;
+}
+
+/// Makes items as large as the target allows: more rows reuse a packed tile, and more heads read
+/// longer stretches of memory.
+void Schedule::add_items(int32_t number, int64_t target_cost) {
+  const Span& span = spans[number];
+  const int64_t rows = span.num_tokens * group_;
+  const auto estimate = [&](int64_t num_rows) {
+    return (std::min(num_rows, rows) + kRowsPerRead) * span.piece_keys * width_;
+  };
+  int64_t most_rows = kMaxItemRows;
+  while (most_rows > kRowStep && estimate(most_rows) > target_cost) most_rows /= 2;
+  const int64_t item_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kRowStep);
+  const int64_t padded_rows = round_up(std::min(item_rows, rows), kRowPadding);
+  const int64_t most_heads = std::clamp<int64_t>(
+      std::min(target_cost / estimate(item_rows), kMaxItemRows / padded_rows), 1, num_kv_heads_);
+  const int64_t item_heads = ceil_div(num_kv_heads_, ceil_div(num_kv_heads_, most_heads));
+  max_item_rows = std::max(max_item_rows, padded_rows * item_heads);
+
+  for (int32_t piece = 0; piece < span.num_pieces; ++piece) {
+    const int32_t first_key = span.keys.lo + piece * span.piece_keys;
+    const KeyRange keys = span.keys & KeyRange{first_key, first_key + span.piece_keys};
+    for (int64_t row = 0; row < rows; row += item_rows) {
+      const int64_t num_rows = std::min(item_rows, rows - row);
+      const int64_t cost = cost_of(span, row, num_rows, keys);
+      for (int64_t head = 0; head < num_kv_heads_; head += item_heads) {
+        const int64_t num_heads = std::min(item_heads, num_kv_heads_ - head);
+        items.push_back({.cost = cost * num_heads,
+                         .first_row = row,
+                         .num_rows = static_cast<int32_t>(num_rows),
+                         .span = number,
+                         .first_head = static_cast<int32_t>(head),
+                         .num_heads = static_cast<int32_t>(num_heads),
+                         .piece = piece,
+                         .keys = keys});
+      }
+    }
+  }
+}
+
+int64_t Schedule::reserve(const BatchRules& rules) {
+  const int64_t max_spans = rules.max_requests * (share_prefixes_ ? 2 : 1);
+  const int64_t max_tokens =
+      rules.max_tokens * (share_prefixes_ ? SharedPrefixes::kMaxNesting + 1 : 1);
+  const int64_t max_pieces = std::max<int64_t>(
+      std::min(kItemsPerRequest / num_kv_heads_, rules.max_kv_len / kMinPieceKeys), 1);
+  // A span that is cut makes at most kItemsPerRequest items, each of at most kRowStep rows.
+  const int64_t uncut_items = num_kv_heads_ * (max_tokens * group_ / kRowStep + max_spans);
+  spans.reserve(max_spans);
+  tokens.reserve(max_tokens);
+  items.reserve(std::min(uncut_items * max_pieces, uncut_items + max_spans * kItemsPerRequest));
+  split_tokens.reserve(rules.max_tokens);
+  shares_.reserve(rules.max_requests);
+  if (share_prefixes_) prefixes_.reserve(rules.max_requests);
+
+  const int64_t slots_per_span = kItemsPerRequest * kRowStep / (num_kv_heads_ * group_);
+  const int64_t cut_slots =
+      max_pieces == 1 ? 0 : std::min(max_tokens * max_pieces, max_spans * slots_per_span);
+  return cut_slots + (share_prefixes_ ? max_tokens : 0);
+}
+
+}  // namespace splitfuse

@@ -1,0 +1,39 @@
+#pragma once
+
+// x86-64 with AVX2, FMA and F16C.
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "simd/generic.hpp"
+#include "simd/target.hpp"
+#include "splitfuse/dtype.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr int kAccumulators = 8;
+
+SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+/// The load fills both halves of the register, so one byte shuffle does the rest.
+SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
+  const Bits order = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                      0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
+  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(source));
+  return as<Floats>(_mm256_shuffle_epi8(both, as<__m256i>(order)));
+}
+
+SPLITFUSE_INLINE Floats widen(const Float16* source) {
+  return _mm256_cvtph_ps(load<__m128i>(source));
+}
+
+SPLITFUSE_INLINE Floats widen(const int8_t* source) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+}
+
+SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
+  store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SPLITFUSE_TARGET_END

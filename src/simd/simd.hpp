@@ -1,0 +1,146 @@
+#pragma once
+
+// The vector layer: this target's primitives, and what is built from them alike on every target.
+
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+#include "simd/target.hpp"
+#include "splitfuse/dtype.hpp"
+
+#if defined(SPLITFUSE_TARGET_AVX512) || defined(SPLITFUSE_TARGET_AVX512_BF16)
+#include "simd/avx512.hpp"
+#elif defined(SPLITFUSE_TARGET_AVX2)
+#include "simd/avx2.hpp"
+#elif defined(SPLITFUSE_TARGET_NEON)
+#include "simd/neon.hpp"
+#else
+#include "simd/portable.hpp"
+#endif
+
+SPLITFUSE_TARGET_BEGIN
+
+#ifdef SPLITFUSE_HAS_PAIRS
+inline constexpr bool kHasPairs = true;
+#else
+inline constexpr bool kHasPairs = false;
+// Never defined: they only let the branches that `kHasPairs` discards compile.
+Floats dot_pairs(Floats a, Floats b, Floats sum);
+Floats round_in_order(Floats first, Floats second);
+Floats round_to_pairs(Floats first, Floats second);
+Floats load_pairs(const BFloat16* first, const BFloat16* second);
+#endif
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// Both give `b` where either is NaN.
+SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SPLITFUSE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+SPLITFUSE_INLINE Floats abs(Floats x) { return as<Floats>(as<Bits>(x) & 0x7FFFFFFF); }
+
+// Conversions. `widen` reads kLanes elements as floats, and `narrow` writes them.
+
+SPLITFUSE_INLINE Floats widen(const float* source) { return load(source); }
+SPLITFUSE_INLINE void narrow(float* target, Floats value) { store(target, value); }
+
+SPLITFUSE_INLINE void narrow(BFloat16* target, Floats value) {
+  const Bits bits = as<Bits>(value);
+  const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  const Bits kept_nan = as<Ints>(abs(value)) > 0x7F800000 ? Bits{} + 0x7FC0 : rounded;
+  store(target, __builtin_convertvector(kept_nan, Halves));
+}
+
+/// Rounds ties to even and saturates. NaN gives 0.
+SPLITFUSE_INLINE void narrow(int8_t* target, Floats value) {
+  const Floats bounded = min(splat(127.0F), max(splat(-128.0F), value));
+  const Ints whole = as<Ints>(bounded + 0x1.8p23F);  // The sum's low bits are the rounded value.
+  store(target, __builtin_convertvector(bounded <= 127.0F ? whole : Ints{}, Bytes));
+}
+
+/// As `widen`, where only `count` elements may be left in the row. Lanes past them are 0.
+template <class T>
+SPLITFUSE_INLINE Floats widen(const T* source, int64_t count) {
+  if (count >= kLanes) return widen(source);
+  T padded[sizeof(Floats) / sizeof(T)];
+  store(padded, load_first(source, count * int64_t{sizeof(T)}));
+  return widen(padded);
+}
+
+template <class T>
+SPLITFUSE_INLINE void narrow(T* target, Floats value, int64_t count) {
+  if (count >= kLanes) return narrow(target, value);
+  T padded[sizeof(Floats) / sizeof(T)] = {};
+  narrow(padded, value);
+  store_first(target, load(padded), count * int64_t{sizeof(T)});
+}
+
+// Moves across lanes.
+
+using LaneIndices = std::make_integer_sequence<int, kLanes>;
+
+/// Lane i gets i / Repeat.
+template <int Repeat, int... Lane>
+SPLITFUSE_INLINE Ints counting(std::integer_sequence<int, Lane...> /*lanes*/) {
+  return Ints{(Lane / Repeat)...};
+}
+
+/// Lane i gets x[i / Repeat].
+template <int Repeat, class Vector, int... Lane>
+SPLITFUSE_INLINE Vector stretch(Vector x, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (Lane / Repeat)...);
+}
+
+/// Of a and b as the rows of a matrix, transposes each 2 x 2 square of blocks `Size` lanes wide.
+template <int Size, int... Lane>
+SPLITFUSE_INLINE void exchange(Floats& a, Floats& b,
+                               std::integer_sequence<int, Lane...> /*lanes*/) {
+  const Floats upper =
+      __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...);
+  b = __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...);
+  a = upper;
+}
+
+template <int Size = kLanes / 2>
+SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < kLanes; ++row) {
+    if ((row & Size) == 0) exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(rows);
+}
+
+/// Lane i gets the sum of all the lanes of rows[i]. Overwrites `rows`.
+template <int Size = kLanes / 2>
+SPLITFUSE_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Size; ++row) {
+    exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
+    rows[row] += rows[row + Size];
+  }
+  if constexpr (Size > 1) return sum_each<Size / 2>(rows);
+  return rows[0];
+}
+
+/// Each lane gets the largest of the lanes that lie a multiple of `Period` from it.
+template <int Period = 1>
+SPLITFUSE_INLINE Floats max_across(Floats x) {
+  if constexpr (Period < kLanes) {
+    Floats other = x;
+    exchange<Period>(x, other, LaneIndices{});
+    return max_across<Period * 2>(max(x, other));
+  }
+  return x;
+}
+
+template <int Period = 1>
+SPLITFUSE_INLINE Floats sum_across(Floats x) {
+  if constexpr (Period < kLanes) {
+    Floats other = x;
+    exchange<Period>(x, other, LaneIndices{});
+    return sum_across<Period * 2>(x + other);
+  }
+  return x;
+}
+
+SPLITFUSE_TARGET_END

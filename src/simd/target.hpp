@@ -1,0 +1,82 @@
+#pragma once
+
+// Vector code is written once and compiled once per instruction set, which the build names with
+// SPLITFUSE_TARGET and SPLITFUSE_TARGET_<NAME>. It stands between SPLITFUSE_TARGET_BEGIN and _END,
+// after its includes, and lands in that target's namespace. Compiler flags would not do: they also
+// reach the standard library's inline functions, of which the linker keeps any one copy.
+
+#include <cstdint>
+
+#if defined(SPLITFUSE_TARGET_AVX512_BF16)
+#define SPLITFUSE_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16"
+#define SPLITFUSE_LANES 16
+#elif defined(SPLITFUSE_TARGET_AVX512)
+#define SPLITFUSE_FEATURES "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl"
+#define SPLITFUSE_LANES 16
+#elif defined(SPLITFUSE_TARGET_AVX2)
+#define SPLITFUSE_FEATURES "avx2,fma,f16c"
+#define SPLITFUSE_LANES 8
+#else
+#define SPLITFUSE_LANES 4
+#endif
+
+#define SPLITFUSE_PRAGMA_TEXT(text) _Pragma(#text)
+#define SPLITFUSE_PRAGMA(text) SPLITFUSE_PRAGMA_TEXT(text)
+
+// clang-format off
+#if !defined(SPLITFUSE_FEATURES)
+#define SPLITFUSE_FEATURES_ON
+#define SPLITFUSE_FEATURES_OFF
+#elif defined(__clang__)
+#define SPLITFUSE_FEATURES_ON \
+  SPLITFUSE_PRAGMA(clang attribute push(__attribute__((target(SPLITFUSE_FEATURES))), apply_to = function))
+#define SPLITFUSE_FEATURES_OFF SPLITFUSE_PRAGMA(clang attribute pop)
+#else
+#define SPLITFUSE_FEATURES_ON SPLITFUSE_PRAGMA(GCC push_options) SPLITFUSE_PRAGMA(GCC target(SPLITFUSE_FEATURES))
+#define SPLITFUSE_FEATURES_OFF SPLITFUSE_PRAGMA(GCC pop_options)
+#endif
+// clang-format on
+
+#define SPLITFUSE_TARGET_BEGIN SPLITFUSE_FEATURES_ON namespace splitfuse::SPLITFUSE_TARGET {
+#define SPLITFUSE_TARGET_END \
+  }                          \
+  SPLITFUSE_FEATURES_OFF
+
+/// For what must dissolve into its caller, so that accumulators stay in registers.
+#define SPLITFUSE_INLINE [[gnu::always_inline]] inline
+/// Before a loop over registers.
+#define SPLITFUSE_UNROLL SPLITFUSE_PRAGMA(GCC unroll 32)
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr int kLanes = SPLITFUSE_LANES;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+template <class To, class From>
+SPLITFUSE_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+/// Loads and stores need no alignment.
+template <class Vector = Floats>
+SPLITFUSE_INLINE Vector load(const void* source) {
+  Vector value;
+  __builtin_memcpy(&value, source, sizeof(value));
+  return value;
+}
+
+template <class Vector>
+SPLITFUSE_INLINE void store(void* target, Vector value) {
+  __builtin_memcpy(target, &value, sizeof(value));
+}
+
+// x - 0 is x for every x, signed zeros included, so this is only a broadcast.
+SPLITFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
+SPLITFUSE_INLINE Ints splat(int32_t value) { return value + Ints{}; }
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,136 @@
+// The three promises (accuracy, hidden keys, invariance) on cases with every option drawn at once.
+
+#include <cmath>
+
+#include "support/case.hpp"
+#include "support/harness.hpp"
+
+namespace splitfuse::test {
+namespace {
+
+using Rows = std::vector<std::vector<uint64_t>>;
+
+TEST(Property, EveryOptionMeetsTheAccuracyPromise) {
+  for_each_seed(400, [](uint64_t seed) {
+    Random random(seed);
+    const Recipe recipe = draw_recipe(random, seed % 8 == 7 ? 60'000'000 : 12'000'000);
+    SCOPED_TRACE(describe(recipe));
+    const ScopedThreads threads(recipe.threads);
+    std::optional<Case> drawn;
+    ASSERT_NO_THROW(drawn.emplace(recipe));
+    const Result expected = expected_result(*drawn);
+    for_each_isa([&] {
+      drawn->attend();
+      EXPECT_TRUE(is_close(drawn->out, drawn->run.lse, expected, drawn->epsilon()));
+      if (!recipe.strided) return;
+      EXPECT_TRUE(drawn->out_array.gaps_untouched() && drawn->lse_array.gaps_untouched());
+    });
+  });
+}
+
+/// Keys to spoil in one request: its newest, its oldest, or any few.
+std::vector<int64_t> draw_places(const Recipe::Request& request, Random& random) {
+  std::vector<int64_t> places;
+  const int64_t pattern = random.between(0, 3);
+  const int64_t newest = request.kv_len - random.between(1, std::max<int64_t>(1, request.q_len));
+  const int64_t oldest = random.between(0, request.kv_len);
+  for (int64_t place = 0; place < request.kv_len; ++place) {
+    const bool chosen = pattern == 0   ? place >= newest
+                        : pattern == 1 ? place == newest
+                        : pattern == 2 ? place <= oldest && oldest - place < 3
+                                       : random.one_in(request.kv_len / 2 + 1);
+    if (chosen) places.push_back(place);
+  }
+  return places;
+}
+
+TEST(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
+  int64_t rows_of_both_kinds = 0;
+  for_each_seed(120, [&](uint64_t seed) {
+    Random random(seed, {1});
+    Recipe recipe = draw_recipe(random, 6'000'000);
+    if (recipe.storage == Recipe::Storage::kOwned) recipe.storage = Recipe::Storage::kWrapped;
+    recipe.scales = Recipe::Scales::kDynamic;  // Static ones cannot stand for NaN.
+    const bool in_values = random.one_in(2) && !recipe.values_in_keys;
+    const double number = random.pick({kNaN, kNaN, kInf, -kInf, 6e4});
+    SCOPED_TRACE(describe(recipe) + (in_values ? " values=" : " keys=") + std::to_string(number));
+    const ScopedThreads threads(recipe.threads);
+    const Case clean(recipe);
+    const Case spoilt(recipe);
+    const auto spoil = [&](double with) {
+      for (int64_t request = 0; request < std::ssize(recipe.requests); ++request) {
+        Random choice(seed, {request});
+        for (const int64_t place : draw_places(recipe.requests[request], choice)) {
+          spoilt.overwrite(request, place, in_values, with);
+        }
+      }
+    };
+    spoil(kNaN);
+    const Tensor with_nan = expected_result(spoilt).out;
+    spoil(number);
+    // An infinite key can give a score of -inf, or be capped.
+    const bool must_show = std::isnan(number) || (std::isinf(number) && in_values);
+
+    for_each_isa([&] {
+      clean.attend();
+      spoilt.attend();
+      const Rows before = clean.row_bits();
+      const Rows after = spoilt.row_bits();
+      const Tensor out(spoilt.out);
+      int64_t seeing = 0;
+      for (int64_t row = 0; row < std::ssize(before); ++row) {
+        if (!std::isnan(*with_nan.row(0, row))) {
+          ASSERT_TRUE(before[row] == after[row]) << "row " << row << " sees none, yet changed";
+        } else if (++seeing; must_show) {
+          ASSERT_FALSE(std::isfinite(*out.row(0, row))) << "row " << row << " sees one";
+        }
+      }
+      rows_of_both_kinds += std::min(seeing, std::ssize(before) - seeing);
+    });
+  });
+  if (scaled(120) >= 120 && std::getenv("SPLITFUSE_TEST_SEEDS") == nullptr) {
+    EXPECT_GT(rows_of_both_kinds, 1000);
+  }
+}
+
+Rows rows_of(const Case& from, int64_t request) {
+  const Rows all = from.row_bits();
+  const auto first = all.begin() + from.first_row(request);
+  return {first, first + from.recipe.requests[request].q_len * from.num_q_heads()};
+}
+
+TEST(Property, ResultsDependOnNeitherBatchNorPagesNorThreads) {
+  for_each_seed(120, [](uint64_t seed) {
+    Random random(seed, {2});
+    Recipe recipe = draw_recipe(random, 20'000'000);
+    if (recipe.requests.empty()) return;
+    recipe.share_prefixes = false;
+    for (Recipe::Request& request : recipe.requests) request.shared_pages = 0;
+    // `Case` picks gentler slopes for a batch with such a request.
+    recipe.alibi &=
+        std::ranges::all_of(recipe.requests, [](auto r) { return r.q_len <= r.kv_len; });
+    const int64_t chosen = random.between(0, std::ssize(recipe.requests) - 1);
+    SCOPED_TRACE(describe(recipe) + " request " + std::to_string(chosen));
+    const Case in_batch(recipe);
+
+    recipe.requests = {recipe.requests[chosen]};
+    recipe.placement_seed += 1;
+    recipe.padding = 0;
+    recipe.capacity = !recipe.capacity;
+    const Case alone(recipe);
+
+    for_each_isa([&] {
+      const ScopedThreads threads(1);
+      in_batch.attend();
+      const Rows on_one_thread = in_batch.row_bits();
+      alone.attend();
+      EXPECT_TRUE(rows_of(alone, 0) == rows_of(in_batch, chosen)) << "alone, on other pages";
+      set_num_threads(random.pick({2, 3, 7}));
+      in_batch.attend();
+      EXPECT_TRUE(in_batch.row_bits() == on_one_thread) << "on " << num_threads() << " threads";
+    });
+  });
+}
+
+}  // namespace
+}  // namespace splitfuse::test
