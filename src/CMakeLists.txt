@@ -5,6 +5,7 @@ add_library(splitfuse
   batch/visibility.cpp
   cache/access.cpp
   cache/kv_cache.cpp
+  ceilings/ceilings.cpp
   core/arrays.cpp
   core/buffer.cpp
   core/dtype.cpp

@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   arrays.cpp
   batch.cpp
+  ceilings.cpp
   frameworks.cpp
   kv_cache.cpp
   lists.cpp
@@ -18,4 +19,6 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   runtime.cpp
 )
 target_link_libraries(_core PRIVATE splitfuse::splitfuse)
+# The probes of the benchmark are the one thing bound that is not in the public headers.
+set_source_files_properties(ceilings.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
 install(TARGETS _core LIBRARY DESTINATION splitfuse COMPONENT python EXCLUDE_FROM_ALL)

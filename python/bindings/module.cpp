@@ -5,6 +5,7 @@
 namespace splitfuse::python {
 
 void bind_runtime(nb::module_& module);
+void bind_ceilings(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_plan(nb::module_& module);
@@ -29,6 +30,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
 
   bind_runtime(module);
+  bind_ceilings(module);
   bind_batch(module);
   bind_kv_cache(module);
   bind_plan(module);

@@ -2,6 +2,7 @@
 
 #include "kernel/kernels.hpp"
 
+#include "ceilings/probes.hpp"
 #include "kernel/attend.hpp"
 #include "kernel/rows.hpp"
 #include "simd/target.hpp"
@@ -16,6 +17,7 @@ constinit const Kernels kKernels{
     .narrow_row = narrow_row,
     .add_row = add_row,
     .normalize_row = normalize_row,
+    .probes = &kProbes,
 };
 
 SPLITFUSE_TARGET_END

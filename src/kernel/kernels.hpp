@@ -11,6 +11,8 @@
 
 namespace splitfuse {
 
+struct Probes;
+
 /// The code that is compiled once per instruction set. None of it throws or allocates.
 struct Kernels {
   std::string_view isa;
@@ -26,6 +28,8 @@ struct Kernels {
   void (*add_row)(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum);
   /// Divides the row by the scale that makes it fill int8, and returns that scale.
   float (*normalize_row)(float* row, int64_t dim);
+
+  const Probes* probes;  ///< For measuring the ceilings of the machine.
 };
 
 /// Those of the instruction set in use.

@@ -2,6 +2,7 @@
 
 import typer
 
+from splitfuse.cli.bench import bench
 from splitfuse.cli.generate import generate
 from splitfuse.cli.info import info
 
@@ -12,4 +13,5 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(generate)
+app.command()(bench)
 app.command()(info)

@@ -12,7 +12,7 @@ def info() -> None:
     """Show the CPU, the chosen kernels, the threads and the NUMA nodes."""
     facts = {
         "splitfuse": sf.__version__,
-        "CPU": f"{_cpu_name()} ({platform.machine()})",
+        "CPU": f"{cpu_name()} ({platform.machine()})",
         "Kernels": f"{sf.isa()} (this CPU runs {', '.join(sf.supported_isas())})",
         "Threads": f"{sf.num_threads()} (logical CPUs: {os.cpu_count()})",
         "NUMA nodes": _numa_nodes(),
@@ -22,7 +22,7 @@ def info() -> None:
         print(f"{name:<12}{value}")
 
 
-def _cpu_name() -> str:
+def cpu_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
         if line.startswith("model name"):

@@ -13,14 +13,18 @@ from transformers.utils import logging
 _CHARACTERS_PER_TOKEN = 32
 
 
+def load_config(name: str) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the model {name}: {_why_no_config(name, error)}") from error
+
+
 def load(name: str, dtype: str) -> tuple[PreTrainedModel, Any]:
     """A causal language model with its stock attention, and its tokenizer."""
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the model {name}: {_why_no_config(name, error)}") from error
+    config = load_config(name)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model = AutoModelForCausalLM.from_pretrained(

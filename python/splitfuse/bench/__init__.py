@@ -1,0 +1,5 @@
+"""The machinery of `splitfuse bench`. The command is the interface; these modules are private.
+
+`workloads` and `sweeps` say what to measure, `runner` measures it, and `tables` and `chart` show
+the `results`. Only measuring needs PyTorch.
+"""

@@ -1,0 +1,173 @@
+"""The shape of one attention call, and the least work that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+FLOAT_TYPES = ("float32", "bfloat16", "float16")
+LAYOUTS = ("HND", "NHD")
+ACCURACY_PROMISE = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7, "int8": 2**-7}
+
+# A request with at most this many new tokens is bound by memory, as decoding is.
+_DECODE_TOKENS = 16
+# The cache holds a float32 scale with each int8 key and each int8 value.
+_INT8_SCALE_BYTES = 4
+
+
+class Request(NamedTuple):
+    q_len: int
+    kv_len: int
+
+
+def requests(count: int, q_len: int, kv_len: int) -> tuple[Request, ...]:
+    return (Request(q_len, kv_len),) * count
+
+
+@dataclass(frozen=True)
+class Case:
+    """A causal attention call. The defaults are those of every workload."""
+
+    requests: tuple[Request, ...]
+    q_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    value_dim: int | None = None
+    dtype: str = "bfloat16"
+    kv_dtype: str | None = None
+    page_size: int = 128
+    layout: str = "HND"
+    window: int | None = None
+    sinks: int = 0
+    values_in_keys: bool = False
+    #: Leading keys that all requests hold in the same pages.
+    prefix: int = 0
+    values: Literal["normal", "peaked", "captured"] = "normal"
+    #: The model that captured values come from.
+    model: str = ""
+    #: Reuse one cache for every call even in decode, so that it stays in the CPU's caches.
+    hot: bool = False
+
+    # How splitfuse is called. Peers ignore these.
+    call: Literal["step", "attention", "plan"] = "step"
+    share_prefixes: bool = False
+    single_thread: bool = False
+
+    def __post_init__(self) -> None:
+        for q_len, kv_len in self.requests:
+            if not 1 <= q_len <= kv_len:
+                raise ValueError(
+                    f"a request has {q_len} new tokens and {kv_len} keys, but needs at least one "
+                    "new token, and its keys count the new tokens"
+                )
+        for name in ("q_heads", "kv_heads", "head_dim", "value_dim", "page_size", "window"):
+            if (size := getattr(self, name)) is not None and size < 1:
+                raise ValueError(f"{name} is {size}, but must be at least 1")
+        for name, value, allowed in (
+            ("dtype", self.dtype, FLOAT_TYPES),
+            ("kv_dtype", self.cache_dtype, tuple(ELEMENT_BYTES)),
+            ("layout", self.layout, LAYOUTS),
+        ):
+            if value not in allowed:
+                raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
+        if self.q_heads % self.kv_heads:
+            raise ValueError(
+                f"q_heads ({self.q_heads}) must be a multiple of kv_heads ({self.kv_heads})"
+            )
+        if self.values_in_keys and self.v_dim > self.head_dim:
+            raise ValueError(
+                f"value_dim ({self.v_dim}) must be at most head_dim ({self.head_dim}) "
+                "where the values lie in the keys"
+            )
+        if self.prefix and (self.prefix % self.page_size or self.window):
+            raise ValueError(
+                f"a shared prefix of {self.prefix} keys needs a page_size that divides it, "
+                "and no window"
+            )
+
+    @property
+    def group(self) -> int:
+        return self.q_heads // self.kv_heads
+
+    @property
+    def v_dim(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def cache_dtype(self) -> str:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def decode_only(self) -> bool:
+        return all(request.q_len == 1 for request in self.requests)
+
+    @property
+    def cold(self) -> bool:
+        """Whether each call must find its keys and values in main memory."""
+        return not self.hot and any(request.q_len <= _DECODE_TOKENS for request in self.requests)
+
+    @property
+    def promised_error(self) -> float:
+        return max(ACCURACY_PROMISE[self.dtype], ACCURACY_PROMISE[self.cache_dtype])
+
+    def first_stored(self, request: Request) -> int:
+        """The position of a request's first own key. A server frees those behind the window."""
+        if self.window is None:
+            return self.prefix
+        return max(0, request.kv_len - request.q_len + 1 - self.window)
+
+    @property
+    def stored_keys(self) -> int:
+        """Keys that some query sees. A shared one counts once."""
+        return self.prefix + sum(each.kv_len - self.first_stored(each) for each in self.requests)
+
+    @property
+    def kv_bytes(self) -> int:
+        """Bytes of keys and values that any implementation must read."""
+        widths = [self.head_dim] if self.values_in_keys else [self.head_dim, self.v_dim]
+        row = sum(widths) * ELEMENT_BYTES[self.cache_dtype]
+        if self.cache_dtype == "int8":
+            row += len(widths) * _INT8_SCALE_BYTES
+        return (self.stored_keys + self.sinks) * self.kv_heads * row
+
+    @property
+    def operations(self) -> int:
+        """Multiplications and additions of the two products, on visible pairs only."""
+        pairs = sum(
+            self._pairs_up_to(kv_len) - self._pairs_up_to(kv_len - q_len) + q_len * self.sinks
+            for q_len, kv_len in self.requests
+        )
+        return 2 * pairs * self.q_heads * (self.head_dim + self.v_dim)
+
+    def _pairs_up_to(self, length: int) -> int:
+        growing = min(length, self.window or length)
+        return growing * (growing + 1) // 2 + (length - growing) * growing
+
+    def shortened(self, operations: int) -> Case:
+        """The same case with every length halved until it takes at most `operations`."""
+        case = self
+        while case.operations > operations and not case.decode_only:
+            halved = (Request((q + 1) // 2, (kv + 1) // 2) for q, kv in case.requests)
+            case = replace(case, requests=tuple(halved))
+        return case
+
+    def describe(self) -> str:
+        runs = [(len(list(run)), request) for request, run in groupby(self.requests)]
+        batch = [f"{f'{n} x ' if n > 1 else ''}({q}, {kv})" for n, (q, kv) in runs]
+        if len(batch) > 3:
+            batch[2:-1] = [f"{len(batch) - 3} more"]
+        parts = [
+            " + ".join(batch),
+            f"{self.q_heads}/{self.kv_heads} heads of {self.head_dim}"
+            + (f"/{self.v_dim}" if self.v_dim != self.head_dim else ""),
+            self.dtype + (f" over {self.cache_dtype}" if self.cache_dtype != self.dtype else ""),
+            f"{self.layout} pages of {self.page_size}",
+            self.window and f"window {self.window}",
+            self.sinks and f"{self.sinks} sink rows",
+            self.values_in_keys and "V in K",
+            self.prefix and f"{self.prefix} keys shared",
+            self.values != "normal" and f"{self.values} values",
+        ]
+        return ", ".join(str(part) for part in parts if part)

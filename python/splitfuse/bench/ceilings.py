@@ -1,0 +1,53 @@
+"""What the machine can do at best, measured on the library's own threads."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitfuse import _core
+
+from .case import Case
+
+MEMORY = "memory"
+
+# Which way of reading is fastest differs between CPUs: sequences read side by side, and bytes
+# to prefetch ahead in each.
+_READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048)))
+
+
+class Ceilings:
+    """Ceilings drift with the machine's other load, so each round measures them again."""
+
+    def __init__(self, read_bytes: int, history: dict[str, list[float]]) -> None:
+        self._read_bytes, self._history = read_bytes, history
+
+    def limits(self, case: Case) -> dict[str, float]:
+        """The least seconds that each ceiling allows now. A hot cache need not wait for memory."""
+        # Pair products would round a float32 or float16 query beyond the promise.
+        pairs = case.dtype == "bfloat16" and case.cache_dtype in ("bfloat16", "int8")
+        peaks = {"float32": _core.measure_peak(pairs=False)}
+        if pairs and (rate := _core.measure_peak(pairs=True)):
+            peaks["bfloat16"] = rate
+        fastest = max(peaks, key=peaks.__getitem__)
+        rates, limits = dict(peaks), {fastest: case.operations / peaks[fastest]}
+        if case.cold:
+            rates[MEMORY] = _core.measure_bandwidth(self._memory, *self._best_read_method)
+            limits[MEMORY] = case.kv_bytes / rates[MEMORY]
+        for name, measured in rates.items():
+            self._history.setdefault(name, []).append(measured)
+        return limits
+
+    @functools.cached_property
+    def _memory(self) -> NDArray[np.uint8]:
+        return np.ones(self._read_bytes, np.uint8)  # Untouched zeros would all be one page.
+
+    @functools.cached_property
+    def _best_read_method(self) -> tuple[int, int]:
+        trials = [
+            (_core.measure_bandwidth(self._memory, *each), each) for each in _READ_METHODS * 3
+        ]
+        return max(trials)[1]

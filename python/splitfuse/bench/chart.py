@@ -1,0 +1,101 @@
+"""A report as one chart: each contender's speed beside the fastest peer's."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from .results import OURS, Report, Result, Spread, Timing
+
+_OURS_COLOUR, _INK, _FAINT = "#2f6fde", "#24292f", "#6e7781"
+# Shapes as well as colours, so that the peers can be told apart in any light.
+_PEER_MARKS = (
+    ("o", "#f0a030"),
+    ("D", "#d6455d"),
+    ("s", "#3fb27f"),
+    ("^", "#a879e6"),
+    ("v", "#8c959f"),
+)
+_MAX_ROWS = 24
+_STYLE = {"font.size": 9, "text.color": _INK, "svg.fonttype": "none", "svg.hashsalt": OURS}
+
+
+def save_chart(report: Report, path: Path) -> None:
+    """Shows the workloads on which a peer ran; of a long sweep, those that went worst."""
+    rows = [(each, speedup) for each in report.results if (speedup := each.speedup)]
+    if not rows:
+        raise ValueError("there is nothing to chart: no peer ran on any workload")
+    title = "Speed relative to the fastest peer"
+    if len(rows) > _MAX_ROWS:
+        title += f": the worst {_MAX_ROWS} of {len(rows)}"
+        rows = sorted(rows, key=lambda row: row[1])[:_MAX_ROWS]
+
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(8, 1.25 + 0.25 * len(rows)), layout="constrained")
+        axes = figure.subplots()
+        _draw_ours(axes, rows)
+        _draw_peers(axes, rows)
+        _draw_frame(axes, [result.name for result, _ in rows])
+        figure.suptitle(
+            f"{title} ({report.cpu}, {report.threads} threads)", fontsize=11, fontweight="bold"
+        )
+        handles, labels = axes.get_legend_handles_labels()
+        figure.legend(
+            handles[::-1], labels[::-1], loc="outside lower center", ncols=6, frameon=False
+        )
+        figure.savefig(path, dpi=160, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def _draw_ours(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
+    medians = [speedup.median for _, speedup in rows]
+    axes.barh(range(len(rows)), medians, height=0.66, color=_OURS_COLOUR, label=OURS, zorder=2)
+    for row, (result, speedup) in enumerate(rows):
+        axes.plot([speedup.low, speedup.high], [row, row], color=_INK, linewidth=0.8, zorder=3)
+        label = axes.annotate(
+            f"{speedup.median:.1f}\N{MULTIPLICATION SIGN}",
+            (max(speedup.high, 1), row),
+            xytext=(7, 0),
+            textcoords="offset points",
+            va="center",
+            fontweight="bold",
+        )
+        if share := result.share_of_limit:
+            axes.annotate(
+                f"{share.median:.0%} of the machine's limit",
+                (1, 0.5),
+                xycoords=label,
+                xytext=(6, 0),
+                textcoords="offset points",
+                va="center",
+                color=_FAINT,
+                fontsize=8,
+            )
+    axes.set_xlim(0, 1.45 * max(1, *(speedup.high for _, speedup in rows)))
+
+
+def _draw_peers(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
+    speeds: dict[str, list[tuple[float, int]]] = {}
+    for row, (result, speedup) in enumerate(rows):
+        for peer, timing in result.peers.items():
+            speeds.setdefault(peer, []).append((_relative_speed(result, speedup, timing), row))
+    for (peer, points), (marker, colour) in zip(speeds.items(), _PEER_MARKS, strict=False):
+        x, y = zip(*points, strict=True)
+        axes.scatter(x, y, 34, colour, marker=marker, edgecolors="white", label=peer, zorder=4)
+
+
+def _relative_speed(result: Result, speedup: Spread, peer: Timing) -> float:
+    return speedup.median / result.speedup_over(peer).median
+
+
+def _draw_frame(axes: Axes, names: list[str]) -> None:
+    axes.set_yticks(range(len(names)), names)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}\N{MULTIPLICATION SIGN}"))
+    axes.tick_params(length=0, labelcolor=_INK)
+    axes.grid(axis="x", color="#e6e9ed", zorder=0)
+    axes.axvline(1, color=_FAINT, linewidth=0.8, zorder=1)
+    axes.spines[:].set_visible(False)

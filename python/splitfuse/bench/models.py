@@ -1,0 +1,121 @@
+"""What the benchmark takes from a real model: its shape, its activations, and its speed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from splitfuse.cli import models
+
+from .results import Result, Timing
+from .targets import OverBaseline
+from .workloads import MODEL
+
+_CAPTURE = "splitfuse_capture"
+_STOCK = "stock"
+# Speeds over stock attention, by the type of our cache. The weights are float32.
+_TARGETS = {
+    "float32": {"prefill": 1.05, "decode": 1.4},
+    "bfloat16": {"prefill": 1.2, "decode": 1.6},
+}
+_WARM_UP_TOKENS = 64
+
+
+def attention_shape(name: str) -> dict[str, Any]:
+    """The fields of a `Case` that a model's configuration decides."""
+    config = models.load_config(name).get_text_config()
+    if (q_heads := getattr(config, "num_attention_heads", None)) is None:
+        raise ValueError(f"the configuration of {name} names no attention heads")
+    if latent := getattr(config, "kv_lora_rank", None):
+        sizes = {"head_dim": latent + config.qk_rope_head_dim, "value_dim": latent}
+        return {"q_heads": q_heads, "kv_heads": 1, "values_in_keys": True, **sizes}
+    # Falcon and StarCoder tell of their one KV head by a flag.
+    one_head = getattr(config, "multi_query", False) and not getattr(
+        config, "new_decoder_architecture", False
+    )
+    kv_heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_kv_heads", None)
+    return {
+        "q_heads": q_heads,
+        "kv_heads": 1 if one_head else kv_heads or q_heads,
+        "head_dim": getattr(config, "head_dim", None) or config.hidden_size // q_heads,
+        "value_dim": getattr(config, "v_head_dim", None),
+        "values_in_keys": False,
+    }
+
+
+def _load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tensor]:
+    """The prompt is real prose that every Python has: its own language reference."""
+    model, tokenizer = models.load(name, "float32")
+    if length + room > (limit := models.context_length(model)):
+        raise ValueError(f"{name} takes {limit:,} tokens, but this needs {length + room:,}")
+    ids = tokenizer.encode("\n".join(topics.values())[: 16 * length], verbose=False)
+    return model, torch.tensor([ids[:length]])
+
+
+@functools.cache
+def capture_activations(name: str, length: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Q, K and V as [tokens, heads, dim], from the layer with the largest outliers."""
+    layers = []
+
+    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
+        layers.append([each[0].transpose(0, 1).contiguous() for each in (q, k, v)])
+        return sdpa_attention_forward(module, q, k, v, *args, **kwargs)
+
+    AttentionInterface.register(_CAPTURE, record)
+    model, prompt = _load_with_prompt(name, length)
+    model.set_attn_implementation(_CAPTURE)
+    with torch.no_grad():
+        model.base_model(prompt, use_cache=False)
+    shape = attention_shape(name)
+    if not layers or layers[0][1].shape[1:] != (shape["kv_heads"], shape["head_dim"]):
+        raise ValueError(f"{name} does not hand its cached keys to an attention function")
+    q, k, v = max(layers, key=lambda qkv: float(qkv[0].abs().max() * qkv[1].abs().max()))
+    return q, k, v
+
+
+def measure_model(
+    name: str,
+    rounds: int,
+    progress: Callable[[str], None],
+    prompt_length: int = 6000,
+    new_tokens: int = 64,
+) -> list[Result]:
+    """Generation through Transformers: the whole prefill, and one decode step."""
+    from splitfuse.transformers.timing import time_generation  # Importing it registers ours.
+
+    progress(f"loading {name}")
+    model, prompt = _load_with_prompt(name, prompt_length, new_tokens)
+    contenders: dict[str, dict[str, Any]] = {_STOCK: {"stock": True}}
+    contenders |= {kv_dtype: {"kv_dtype": kv_dtype} for kv_dtype in _TARGETS}
+    for options in contenders.values():
+        time_generation(model, prompt[:, :_WARM_UP_TOKENS], max_new_tokens=2, **options)
+
+    timings = {each: {"prefill": Timing([]), "decode": Timing([])} for each in contenders}
+    for index in range(rounds):
+        for contender, options in contenders.items():
+            progress(f"round {index + 1}, {contender}")
+            generation = time_generation(
+                model, prompt, max_new_tokens=new_tokens, min_new_tokens=new_tokens, **options
+            )
+            timings[contender]["prefill"].seconds.append(generation.prefill_seconds)
+            timings[contender]["decode"].seconds.append(1 / generation.decode_speed)
+
+    results = []
+    for kv_dtype, targets in _TARGETS.items():
+        for phase, ratio in targets.items():
+            result = Result(
+                f"{MODEL}/{phase}-{kv_dtype}",
+                f"{name}, {prompt_length} + {new_tokens} tokens, float32 over {kv_dtype}",
+                timings[kv_dtype][phase],
+                baselines={_STOCK: timings[_STOCK][phase]},
+            )
+            result.verdicts.append(OverBaseline(ratio, _STOCK).judge(result))
+            results.append(result)
+    return results

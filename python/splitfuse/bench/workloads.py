@@ -1,0 +1,108 @@
+"""The standard workloads, each with its targets."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .case import Case, Request, requests
+from .targets import OverBaseline, OverPeer, ShareOfLimit, Target
+
+#: Times a whole model, not one call, and so runs only when it is named.
+MODEL = "model"
+
+
+@dataclass(frozen=True)
+class Workload:
+    #: "family" or "family/variant".
+    name: str
+    case: Case
+    targets: tuple[Target, ...] = ()
+    with_peers: bool = True
+
+
+def _standard() -> Iterable[Workload]:
+    twice = OverPeer(2)
+
+    decode = Case(requests(16, 1, 4096))
+    for size in (16, 128):
+        case = replace(decode, page_size=size)
+        yield Workload(f"decode/page{size}", case, (twice, ShareOfLimit(0.75)))
+
+    for q_heads, kv_heads in ((32, 8), (8, 1)):
+        case = Case(requests(1, 1, 131072), q_heads, kv_heads)
+        scales = OverBaseline(1.5, "one thread", (replace(case, single_thread=True),))
+        yield Workload(f"decode-long/{q_heads}q{kv_heads}kv", case, (twice, scales))
+
+    for length in (2048, 8192):
+        yield Workload(f"prefill/{length}", Case(requests(1, length, length)), (twice,))
+    for length in (2048, 8192):
+        case = Case(requests(1, length, length), dtype="float32")
+        yield Workload(f"prefill/{length}-float32", case, (OverPeer(1.25),))
+
+    yield Workload("chunk/512", Case(requests(1, 512, 16384)), (twice,))
+    yield Workload("chunk/4096", Case(requests(1, 4096, 32768), 14, 2), (twice,))
+
+    chunk = requests(1, 512, 4096)
+    decodes = tuple(Request(1, 100 + 7900 * index // 30) for index in range(31))
+    apart = OverBaseline(1, "its halves run apart", (Case(chunk), Case(decodes)))
+    yield Workload("mixed", Case(chunk + decodes), (twice, apart))
+
+    yield Workload("verify", Case(requests(16, 4, 4096)), (twice, ShareOfLimit(0.6)))
+
+    wide = OverBaseline(1.4, "a bfloat16 cache", (decode,))
+    yield Workload("int8", replace(decode, kv_dtype="int8"), (wide,))
+
+    sinks = Case(requests(16, 1, 32768), 64, 4, 192, 128, window=129, sinks=128)
+    short = OverBaseline(1 / 1.1, "1024 keys", (replace(sinks, requests=requests(16, 1, 1024)),))
+    yield Workload("sinks", sinks, (short, ShareOfLimit(0.5)))
+
+    yield Workload(
+        "mla", Case(requests(8, 1, 4096), 16, 1, 576, 512, values_in_keys=True), (twice,)
+    )
+
+    prefix = Case(requests(32, 1, 8448), prefix=8192)
+    reuse = OverBaseline(1.8, "no reuse", (prefix,))
+    yield Workload("prefix", replace(prefix, share_prefixes=True), (reuse,))
+
+    tiny = Case(requests(1, 1, 128), 9, 3, 64, hot=True, call="attention")
+    yield Workload("tiny", tiny, (OverPeer(1, "sdpa"),))
+
+
+STANDARD = tuple(_standard())
+
+
+def select(names: Iterable[str]) -> list[Workload]:
+    """The workloads with these names, in this order. A family stands for all its variants."""
+    chosen: dict[str, Workload] = {}
+    for name in names:
+        matches = {each.name: each for each in STANDARD if name in (each.name, _family(each))}
+        if not matches:
+            known = ", ".join([*(each.name for each in STANDARD), MODEL])
+            raise ValueError(f"there is no workload {name!r}; choose from {known}")
+        chosen |= matches
+    return list(chosen.values())
+
+
+def _family(workload: Workload) -> str:
+    return workload.name.partition("/")[0]
+
+
+def parse_requests(text: str) -> tuple[Request, ...]:
+    """Reads "512:4096,31x1:2000": one request of 512 new tokens and 4096 keys, then 31 others."""
+    batch: tuple[Request, ...] = ()
+    for part in text.split(","):
+        if not (match := re.fullmatch(r"(?:([1-9]\d{0,5})x)?(\d+):(\d+)", part.strip())):
+            raise ValueError(
+                f"cannot read the requests {part!r}; write [COUNTx]NEW_TOKENS:KEYS, as in 16x1:4096"
+            )
+        batch += requests(*map(int, match.groups("1")))
+    return batch
+
+
+def reshape(workload: Workload, shape: Mapping[str, Any]) -> Workload:
+    """The workload on another shape, for which its targets no longer hold."""
+    case = replace(workload.case, **shape)
+    return workload if case == workload.case else Workload(workload.name, case)

@@ -1,0 +1,242 @@
+"""`splitfuse bench`: its options. The work is in `splitfuse.bench`."""
+
+import os
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.console import Console
+from typer import Argument, Option
+
+from splitfuse._extras import require
+from splitfuse.bench import sweeps, workloads
+from splitfuse.bench.case import Case
+from splitfuse.bench.results import Report
+from splitfuse.bench.tables import print_report, to_markdown
+from splitfuse.bench.workloads import MODEL, Workload
+from splitfuse.cli.generate import DEFAULT_MODEL, CacheType, WeightType
+from splitfuse.cli.interrupts import exit_at_once_on_interrupt
+
+_SHAPE, _METHOD, _OUTPUT = "Shape", "Method", "Output"
+_RESHAPED_BY_DEFAULT = ("decode/page128", "verify", "prefill/2048", "chunk/512")
+_CHART_SUFFIXES = (".svg", ".png", ".pdf")
+_PIPE_WIDTH = 200
+
+
+class Sweep(Enum):
+    CLIFFS = "cliffs"
+    ALL_CLIFFS = "all-cliffs"
+    VALUES = "values"
+    SCALING = "scaling"
+
+
+class Layout(Enum):
+    HND = "HND"
+    NHD = "NHD"
+
+
+def _size(text: str) -> Any:
+    return Option(min=1, help=text, rich_help_panel=_SHAPE)
+
+
+def bench(
+    names: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[WORKLOAD]...",
+            help="Such as decode or prefill/2048. By default, all but model.",
+        ),
+    ] = None,
+    *,
+    list_workloads: Annotated[
+        bool, Option("--list", help="Show the workloads and their targets, and run nothing.")
+    ] = False,
+    sweep: Annotated[list[Sweep] | None, Option(help="Run a sweep; may be repeated.")] = None,
+    requests: Annotated[
+        str | None,
+        Option(
+            help="Your own batch, as COUNTxNEW_TOKENS:KEYS, such as 512:4096,31x1:2000.",
+            rich_help_panel=_SHAPE,
+        ),
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", "-m", help="Take the heads from this model.", rich_help_panel=_SHAPE),
+    ] = None,
+    q_heads: Annotated[int | None, _size("Query heads.")] = None,
+    kv_heads: Annotated[int | None, _size("Key and value heads.")] = None,
+    head_dim: Annotated[int | None, _size("The size of a key.")] = None,
+    value_dim: Annotated[int | None, _size("The size of a value.")] = None,
+    page_size: Annotated[int | None, _size("Tokens to a page.")] = None,
+    window: Annotated[int | None, _size("Keys that a query sees.")] = None,
+    dtype: Annotated[
+        WeightType | None, Option(help="The type of the query.", rich_help_panel=_SHAPE)
+    ] = None,
+    kv_dtype: Annotated[
+        CacheType | None, Option(help="The type of the cache.", rich_help_panel=_SHAPE)
+    ] = None,
+    layout: Annotated[
+        Layout | None, Option(help="Heads first or tokens first.", rich_help_panel=_SHAPE)
+    ] = None,
+    peers: Annotated[
+        str,
+        Option(
+            help="all, none, or some of sdpa,zentorch,vllm,sglang,onnxruntime.",
+            rich_help_panel=_METHOD,
+        ),
+    ] = "all",
+    rounds: Annotated[
+        int | None,
+        Option(min=1, help="Rounds for all.", show_default="3 to 15", rich_help_panel=_METHOD),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        Option(min=1, help="Threads for all.", show_default="all cores", rich_help_panel=_METHOD),
+    ] = None,
+    rotate: Annotated[
+        int, Option(min=1, help="MiB of caches that decode goes through.", rich_help_panel=_METHOD)
+    ] = 256,
+    seed: Annotated[
+        int, Option(help="Picks the sample of the cliff sweep.", rich_help_panel=_METHOD)
+    ] = 0,
+    json: Annotated[
+        Path | None, Option(help="Save every measurement here.", rich_help_panel=_OUTPUT)
+    ] = None,
+    chart: Annotated[
+        Path | None, Option(help="Draw a chart: .svg, .png or .pdf.", rich_help_panel=_OUTPUT)
+    ] = None,
+    markdown: Annotated[
+        bool, Option("--markdown", help="Print the tables as Markdown.", rich_help_panel=_OUTPUT)
+    ] = False,
+    details: Annotated[
+        bool, Option("--details", help="Add shapes, rounds and forms.", rich_help_panel=_OUTPUT)
+    ] = False,
+    load: Annotated[
+        Path | None, Option(help="Show a saved run, and measure nothing.", rich_help_panel=_OUTPUT)
+    ] = None,
+) -> None:
+    """Time splitfuse beside other CPU kernels and the machine's own limit."""
+    given = {
+        "q_heads": q_heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "value_dim": value_dim,
+        "page_size": page_size,
+        "window": window,
+        "dtype": dtype and dtype.value,
+        "kv_dtype": kv_dtype and kv_dtype.value,
+        "layout": layout and layout.value,
+    }
+    shape = {name: value for name, value in given.items() if value is not None}
+    _check_outputs(json, chart)
+    if load:
+        if any((names, sweep, requests, model, shape, rounds, threads, list_workloads)) or (
+            peers != "all"
+        ):
+            raise ValueError("--load shows a saved run, and takes only the output options")
+        _show(Report.load(load), json, chart, markdown=markdown, details=details)
+        return
+
+    names = names or []
+    chosen = _choose(names, sweep or [], requests, model, shape, seed)
+    if list_workloads:
+        for each in chosen:
+            targets = "; ".join(target.describe() for target in each.targets) or "none"
+            print(f"{each.name}\n    {each.case.describe()}\n    target: {targets}")
+        return
+    if chart and (peers == "none" or not any(each.with_peers for each in chosen)):
+        raise ValueError("--chart compares with peers, but none would run")
+
+    with exit_at_once_on_interrupt():
+        require("bench", "torch", *(["transformers"] if MODEL in names else []))
+        from splitfuse.bench.session import Agenda, Session
+        from splitfuse.bench.timing import Method
+
+        session = Session(
+            Agenda(
+                chosen,
+                model=(model or DEFAULT_MODEL) if MODEL in names else None,
+                peers=None if peers == "all" else [] if peers == "none" else peers.split(","),
+                threads=threads,
+                method=Method(rounds=rounds, rotation_bytes=rotate << 20),
+            )
+        )
+    try:
+        session.run()
+    finally:
+        if session.report.results:
+            _show(session.report, json, chart, markdown=markdown, details=details)
+
+
+def _choose(
+    names: list[str],
+    sweep: list[Sweep],
+    requests: str | None,
+    model: str | None,
+    shape: dict[str, Any],
+    seed: int,
+) -> list[Workload]:
+    if shape and (sweep or MODEL in names):
+        option = next(iter(shape)).replace("_", "-")
+        raise ValueError(f"--{option} does not apply to a sweep or to the {MODEL} workload")
+    chosen = workloads.select(name for name in names if name != MODEL)
+    if requests is not None:
+        chosen.append(Workload("custom", Case(workloads.parse_requests(requests))))
+    if not (chosen or names or sweep):
+        reshaped = shape or model
+        chosen = workloads.select(_RESHAPED_BY_DEFAULT) if reshaped else list(workloads.STANDARD)
+    if model and chosen:
+        shape = _model_shape(model) | shape
+    elif model and MODEL not in names and Sweep.VALUES not in sweep:
+        raise ValueError("--model does not apply to the cliff and scaling sweeps")
+    chosen = [workloads.reshape(each, shape) for each in chosen]
+
+    for each in dict.fromkeys(sweep):
+        if each is Sweep.VALUES:
+            source = model or DEFAULT_MODEL
+            chosen += sweeps.values(source, _model_shape(source))
+        elif each is Sweep.SCALING:
+            chosen += sweeps.scaling()
+        else:
+            chosen += sweeps.cliffs(full=each is Sweep.ALL_CLIFFS, seed=seed)
+    return chosen
+
+
+def _model_shape(name: str) -> dict[str, Any]:
+    with exit_at_once_on_interrupt():
+        require("bench", "torch", "transformers")
+        from splitfuse.bench.models import attention_shape
+    return attention_shape(name)
+
+
+def _check_outputs(json: Path | None, chart: Path | None) -> None:
+    """Before the run, so that minutes of measuring are not lost to a slip."""
+    for option, path in (("--json", json), ("--chart", chart)):
+        if path and (
+            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+        ):
+            raise ValueError(
+                f"{option} is {path}, but must be a writable file in an existing folder"
+            )
+    if chart:
+        if chart.suffix not in _CHART_SUFFIXES:
+            raise ValueError(f"--chart is {chart}, but must end in {', '.join(_CHART_SUFFIXES)}")
+        require("bench", "matplotlib")
+
+
+def _show(
+    report: Report, json: Path | None, chart: Path | None, *, markdown: bool, details: bool
+) -> None:
+    if json:
+        report.save(json)
+    if markdown:
+        print(to_markdown(report, details=details))
+    else:
+        console = Console()
+        if not console.is_terminal:
+            console.width = _PIPE_WIDTH
+        print_report(report, console, details=details)
+    if chart:
+        from splitfuse.bench.chart import save_chart
+
+        save_chart(report, chart)

@@ -1,0 +1,66 @@
+#pragma once
+
+// Loops that do nothing but multiply, or nothing but read, to find what the machine can do at best.
+// Each returns a number that depends on all its work, so that the compiler keeps the work.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "ceilings/probe_table.hpp"
+#include "core/buffer.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Independent sums: enough to hide any CPU's latency, and few enough to stay in registers.
+inline constexpr int kProbeChains = kAccumulators * 3 / 2;
+
+template <bool Pairs>
+float multiply_probe(int64_t steps, float factor) {
+  const Floats operand = splat(factor);
+  Floats sums[kProbeChains];
+  SPLITFUSE_UNROLL
+  for (int chain = 0; chain < kProbeChains; ++chain) {
+    sums[chain] = operand + static_cast<float>(chain);
+  }
+  for (int64_t step = 0; step < steps; ++step) {
+    SPLITFUSE_UNROLL
+    for (Floats& sum : sums) {
+      if constexpr (Pairs && kHasPairs) {
+        sum = dot_pairs(operand, operand, sum);
+      } else {
+        sum = fma(sum, operand, operand);
+      }
+    }
+  }
+  Floats total{};
+  SPLITFUSE_UNROLL
+  for (const Floats& sum : sums) total += sum;
+  return sum_across(total)[0];
+}
+
+inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int streams,
+                           int64_t prefetch_bytes) {
+  Bits seen{};
+  for (int64_t offset = 0; offset < stream_bytes; offset += kCacheLine) {
+    const bool prefetch = prefetch_bytes > 0 && offset + prefetch_bytes < stream_bytes;
+    for (int stream = 0; stream < streams; ++stream) {
+      const std::byte* line = data + stream * stream_bytes + offset;
+      if (prefetch) __builtin_prefetch(line + prefetch_bytes);
+      SPLITFUSE_UNROLL
+      for (size_t part = 0; part < kCacheLine; part += sizeof(Bits))
+        seen |= load<Bits>(line + part);
+    }
+  }
+  uint32_t all = 0;
+  for (int lane = 0; lane < kLanes; ++lane) all |= seen[lane];
+  return all;
+}
+
+inline constexpr Probes kProbes{
+    .floats = {multiply_probe<false>, int64_t{2} * kLanes* kProbeChains},
+    .pairs = {multiply_probe<true>, kHasPairs ? int64_t{4} * kLanes* kProbeChains : 0},
+    .read = read_probe,
+};
+
+SPLITFUSE_TARGET_END
