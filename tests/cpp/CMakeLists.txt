@@ -1,12 +1,24 @@
-find_package(GTest REQUIRED)
+set(SPLITFUSE_TEST_FILES "*_test.cpp" CACHE STRING "The test files to build: a list of patterns")
+set(SPLITFUSE_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, for a cross build")
+
 find_package(Threads REQUIRED)
+if(SPLITFUSE_GOOGLETEST_SOURCE)
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  add_subdirectory(${SPLITFUSE_GOOGLETEST_SOURCE} googletest)
+  target_compile_options(gtest PRIVATE -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
 add_subdirectory(support)
+add_subdirectory(../fuzz fuzz)
 
-file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS ${SPLITFUSE_TEST_FILES})
 add_executable(splitfuse_tests ${test_sources})
 target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtest_main Threads::Threads)
 # The tests' own code takes far longer to compile than to run.
-target_compile_options(splitfuse_tests PRIVATE -O1)
+target_compile_options(splitfuse_tests PRIVATE $<IF:$<CONFIG:Release>,-O1,-O0>)
 
 add_test(NAME splitfuse_tests COMMAND splitfuse_tests --gtest_brief=1)

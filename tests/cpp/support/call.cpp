@@ -107,7 +107,9 @@ class Request {
   }
 
  private:
-  [[nodiscard]] bool is_draft(int64_t place) const { return batch_.parents && place >= first_new_; }
+  [[nodiscard]] bool is_draft(int64_t place) const {
+    return queries_.branch && place >= first_new_;
+  }
 
   [[nodiscard]] int64_t num_cached_keys(int64_t request) const {
     const int64_t apart = call_.run.new_keys ? entry(batch_.q_lens, request) : 0;
@@ -185,6 +187,7 @@ Queries queries_of(const Batch& batch, int64_t request) {
   for (int64_t token = 0; token < q_len; ++token) {
     const int64_t parent = batch.parents ? entry(batch.parents, first + token) : token - 1;
     queries.parents.push_back(parent);
+    queries.branch |= parent != token - 1;
     queries.positions.push_back(parent == -1 ? start : queries.positions.at(parent) + 1);
   }
   return queries;

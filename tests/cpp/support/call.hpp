@@ -25,6 +25,7 @@ Result expected_result(const Call& call);
 struct Queries {
   std::vector<int64_t> positions;
   std::vector<int64_t> parents;
+  bool branch = false;
 };
 Queries queries_of(const Batch& batch, int64_t request);
 

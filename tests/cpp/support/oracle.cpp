@@ -61,7 +61,7 @@ Tensor::Tensor(int64_t num_tokens, int64_t num_heads, int64_t width, double valu
 Tensor::Tensor(const ConstView& view) : data(elements(view)) {
   if (!view) return;
   tokens = view.shape[0] * (view.rank == 4 ? view.shape[1] : 1);
-  heads = view.shape[view.rank - 2];
+  heads = view.rank == 2 ? 1 : view.shape[view.rank - 2];
   dim = view.shape[view.rank - 1];
 }
 
@@ -112,6 +112,19 @@ Result attend(const Tensor& q, const Tensor& k, const Tensor& v, const OracleOpt
   return result;
 }
 
+Result merged(const std::vector<Result>& parts) {
+  const Tensor& first = parts.front().out;
+  Result whole{Tensor(first.tokens, first.heads, first.dim), {}};
+  for (int64_t row = 0; row < first.tokens * first.heads; ++row) {
+    std::vector<Term> terms;
+    for (const Result& part : parts) {
+      if (part.lse[row] != -kInf) terms.push_back({part.lse[row], part.out.row(0, row)});
+    }
+    whole.lse.push_back(weigh(terms, whole.out.row(0, row), first.dim));
+  }
+  return whole;
+}
+
 double epsilon(std::initializer_list<DType> dtypes) {
   double widest = 2e-5;
   for (const DType dtype : dtypes) {
@@ -122,7 +135,7 @@ double epsilon(std::initializer_list<DType> dtypes) {
 }
 
 std::string mismatch(const ConstView& out, const ConstView& lse, const Result& expected,
-                     double epsilon, double per_score) {
+                     double epsilon, Exempt exempt) {
   const Tensor actual(out);
   const std::vector<double> actual_lse = elements(lse);
   const int64_t dim = actual.dim;
@@ -138,8 +151,11 @@ std::string mismatch(const ConstView& out, const ConstView& lse, const Result& e
     const double wanted_lse = expected.lse[row];
     const double size = norm(wanted, dim);
     const double error = distance(got, wanted, dim);
-    const double allowed =
-        wanted_lse == -kInf ? 0 : (epsilon + per_score * std::abs(wanted_lse)) * size + underflow;
+    double allowed = epsilon * size + underflow;
+    if (exempt != Exempt::kNothing) {
+      allowed = (epsilon + 1e-6 * std::abs(wanted_lse)) * std::max(size, 1.0);
+    }
+    if (wanted_lse == -kInf) allowed = 0;
     const bool out_is_right =
         std::isfinite(size) ? error <= allowed : !std::isfinite(norm(got, dim));
     if (out_is_right && (!lse || lse_is_right(actual_lse[row], wanted_lse, epsilon))) continue;

@@ -23,7 +23,7 @@ struct Tensor {
 
   Tensor() = default;
   Tensor(int64_t num_tokens, int64_t num_heads, int64_t width, double value = 0);
-  /// From [tokens, heads, dim] or [requests, queries, heads, dim]. An absent view gives no tokens.
+  /// From [tokens, dim] or [..., heads, dim]. An absent view gives no tokens.
   explicit Tensor(const ConstView& view);
 
   double* row(int64_t token, int64_t head) { return data.data() + (token * heads + head) * dim; }
@@ -61,13 +61,18 @@ bool sees(int64_t query, int64_t key, bool causal, const Window& window);
 /// One request: q [queries, q_heads, dim], k [keys, kv_heads, dim], v [keys, kv_heads, value_dim].
 Result attend(const Tensor& q, const Tensor& k, const Tensor& v, const OracleOptions& options = {});
 
+/// The result over the keys of all parts.
+Result merged(const std::vector<Result>& parts);
+
 /// The promised relative error, which the narrowest of these types sets.
 double epsilon(std::initializer_list<DType> dtypes);
 
+/// What the promise exempts: scores too large for float32 to resolve, and values that cancel.
+enum class Exempt : uint8_t { kNothing, kHugeScoresAndCancellation };
+
 /// Describes the first row of `out` or `lse` (which may be absent) that breaks the promise, and is
-/// empty if none does. A row that should not be finite must not be. `per_score` is further error
-/// allowed per unit of |LSE|, for scores too large for float32 to resolve.
+/// empty if none does. A row that should not be finite must not be.
 std::string mismatch(const ConstView& out, const ConstView& lse, const Result& expected,
-                     double epsilon, double per_score = 0);
+                     double epsilon, Exempt exempt = Exempt::kNothing);
 
 }  // namespace splitfuse::test

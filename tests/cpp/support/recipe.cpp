@@ -57,7 +57,9 @@ Window draw_window(Random& random, bool all_causal) {
   if (!random.one_in(2)) return {};
   if (all_causal && !random.one_in(3)) return reach();
   const std::optional<int64_t> left = side();
-  return {left, side()};
+  const std::optional<int64_t> right = side();
+  if (left && right && *left + *right < 0) return {left, -*left};
+  return {left, right};
 }
 
 void draw_options(Recipe& recipe, Random& random) {
