@@ -118,6 +118,9 @@ DType numpy_dtype(const char* name, nb::handle array, const ArrayInterface& inte
 }
 
 Memory numpy_memory(const char* name, nb::handle array) {
+  if (!array.type().is(numpy().array_type) && nb::hasattr(array, "mask")) {
+    fail<TypeError>("{} is a masked array, but must be a plain one", name);
+  }
   const nb::capsule capsule = nb::borrow<nb::capsule>(nb::getattr(array, "__array_struct__"));
   const auto& interface = *static_cast<const ArrayInterface*>(capsule.data());
   require_rank(name, interface.rank);
@@ -162,8 +165,27 @@ void require_plain_tensor(const char* name, nb::handle tensor) {
   }
 }
 
-Memory torch_memory(const char* name, nb::handle tensor) {
-  require_plain_tensor(name, tensor);
+/// Its address and its bytes.
+std::pair<uintptr_t, int64_t> extent_of(nb::handle storage) {
+  return {nb::cast<uintptr_t>(storage.attr("data_ptr")()),
+          nb::cast<int64_t>(storage.attr("nbytes")())};
+}
+
+/// PyTorch lets a storage shrink under its tensors, which is how weights are offloaded.
+void require_backed(const char* name, nb::handle tensor, const View& view) {
+  int64_t elements = 1;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 0) return;
+    elements += (view.shape[axis] - 1) * view.strides[axis];
+  }
+  const auto [first, num_bytes] = extent_of(tensor.attr("untyped_storage")());
+  const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(view.data) - first);
+  if (first == 0 || offset + elements * size_of(view.dtype) > num_bytes) {
+    fail("{} reaches beyond its storage, which was freed or shrunk", name);
+  }
+}
+
+View torch_view(const char* name, nb::handle tensor) {
   nb::capsule capsule;
   try {
     capsule = nb::borrow<nb::capsule>(torch()->to_dlpack(tensor));
@@ -178,7 +200,7 @@ Memory torch_memory(const char* name, nb::handle tensor) {
   view.rank = exported.ndim;
   std::copy_n(exported.shape, view.rank, view.shape.begin());
   std::copy_n(exported.strides, view.rank, view.strides.begin());
-  return {view, true};
+  return view;
 }
 
 nb::object numpy_bfloat16() {
@@ -187,11 +209,6 @@ nb::object numpy_bfloat16() {
   } catch (const nb::python_error&) {
     fail<TypeError>("a NumPy array of bfloat16 needs ml_dtypes: install it, or ask for float32");
   }
-}
-
-std::pair<uintptr_t, int64_t> extent_of(nb::handle storage) {
-  return {nb::cast<uintptr_t>(storage.attr("data_ptr")()),
-          nb::cast<int64_t>(storage.attr("nbytes")())};
 }
 
 }  // namespace
@@ -205,7 +222,11 @@ std::optional<Framework> framework_of(nb::handle object) {
 }
 
 Memory memory_of(const char* name, nb::handle array, Framework framework) {
-  return framework == Framework::kTorch ? torch_memory(name, array) : numpy_memory(name, array);
+  if (framework == Framework::kNumPy) return numpy_memory(name, array);
+  require_plain_tensor(name, array);
+  const View view = torch_view(name, array);
+  require_backed(name, array, view);
+  return {view, true};
 }
 
 nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape) {

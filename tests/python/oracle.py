@@ -71,7 +71,7 @@ def attend(
     """
     q, k, v = to_float64(q), to_float64(k), to_float64(v)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    q_start = len(k) - len(q) if q_start is None else q_start
+    q_start = len(k) - len(q) if q_start is None else int(q_start)
     distance = (q_start + np.arange(len(q)))[:, None, None] - np.arange(len(k))
 
     scores = _scores(q, k, scale, softcap)
