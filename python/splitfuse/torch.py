@@ -1,0 +1,131 @@
+"""Importing this module registers the operators `torch.ops.splitfuse.*`.
+
+They take plain tensors, declare what they change and have fake implementations, so `torch.compile`
+keeps them in one graph. A cache is the tensors that `KVCache.wrap` takes. None has a backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import splitfuse as sf
+from splitfuse._extras import require
+
+require("torch", "torch")
+
+import torch  # noqa: E402
+from torch import Tensor  # noqa: E402
+
+__all__: list[str] = []
+
+_LIBRARY = torch.library.Library("splitfuse", "DEF")
+
+_CACHE_KEYWORDS = ("layout", "key_rope", "key_scale", "value_scale", "key_offset", "value_offset")
+_BATCH_KEYWORDS = ("q_starts", "kv_offsets", "parents")
+
+
+def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    # Not `custom_op`, whose Python wrappers cost more than a small decode does.
+    name = _LIBRARY.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CPU")
+    torch.library.register_fake(f"splitfuse::{name}", fake, lib=_LIBRARY)
+
+
+def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    """Moves some keywords out of `options`. The dispatcher omits those at their defaults."""
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def _fake_results(like: Tensor, width: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    rows = like.shape[:-1]
+    return like.new_empty((*rows, width), dtype=dtype), like.new_empty(rows, dtype=torch.float32)
+
+
+def _attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    q_lens: Tensor,
+    kv_lens: Tensor,
+    page_table: Tensor | None = None,
+    *,
+    causal_flags: Tensor | None = None,
+    window_left: int | None = None,
+    window_right: int | None = None,
+    shard: list[int] | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    if causal_flags is not None:
+        if not options.get("causal", True):
+            raise ValueError("causal is False, but must be left out when causal_flags is given")
+        options["causal"] = causal_flags
+    if window_left is not None or window_right is not None:
+        if options.get("window") is not None:
+            raise ValueError("window must be left out when window_left or window_right is given")
+        options["window"] = (window_left, window_right)
+    if shard is not None and len(shard) != 3:
+        raise ValueError(f"shard is {shard}, but must be [index, count, interleave]")
+
+    cache = sf.KVCache.wrap(keys, values, **_take(options, _CACHE_KEYWORDS))
+    batch = sf.Batch(
+        q_lens,
+        kv_lens,
+        page_table,
+        shard=sf.Shard(*shard) if shard else None,
+        **_take(options, _BATCH_KEYWORDS),
+    )
+    return sf.attention(q, cache, batch, return_lse=True, **options)
+
+
+def _fake_attention(
+    q: Tensor, keys: Tensor, values: Tensor, *batch: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    return _fake_results(q, values.shape[-1], options.get("out_dtype"))
+
+
+_register(
+    """attention(Tensor q, Tensor keys, Tensor values, Tensor q_lens, Tensor kv_lens,
+        Tensor? page_table=None, *, str layout="HND", Tensor? key_rope=None,
+        Tensor? key_scale=None, Tensor? value_scale=None,
+        Tensor? key_offset=None, Tensor? value_offset=None,
+        Tensor? q_starts=None, Tensor? kv_offsets=None, Tensor? parents=None, int[]? shard=None,
+        bool causal=True, Tensor? causal_flags=None,
+        SymInt? window=None, SymInt? window_left=None, SymInt? window_right=None,
+        bool share_prefixes=False, float? scale=None, float? softcap=None,
+        Tensor? alibi_slopes=None, Tensor? sink_keys=None, Tensor? sink_values=None,
+        Tensor? sink_logits=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_rope=None,
+        Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None
+    ) -> (Tensor, Tensor)""",
+    _attention,
+    _fake_attention,
+)
+
+
+def _write(
+    keys: Tensor, values: Tensor, k: Tensor, v: Tensor | None, slots: Tensor, **options: Any
+) -> None:
+    cache = sf.KVCache.wrap(keys, values, **_take(options, _CACHE_KEYWORDS))
+    cache.write(k, v, slots, **options)
+
+
+_register(
+    """write(Tensor(a!) keys, Tensor(b!) values, Tensor k, Tensor? v, Tensor slots, *,
+        str layout="HND", Tensor(c!)? key_rope=None,
+        Tensor(d!)? key_scale=None, Tensor(e!)? value_scale=None,
+        Tensor? key_offset=None, Tensor? value_offset=None, Tensor? k_rope=None
+    ) -> ()""",
+    _write,
+    lambda *args, **options: None,
+)
+
+
+def _fake_merge(
+    outs: list[Tensor], lses: list[Tensor], *, out_dtype: torch.dtype | None = None
+) -> tuple[Tensor, Tensor]:
+    return _fake_results(outs[0], outs[0].shape[-1], out_dtype)
+
+
+_register(
+    "merge(Tensor[] outs, Tensor[] lses, *, ScalarType? out_dtype=None) -> (Tensor, Tensor)",
+    sf.merge,
+    _fake_merge,
+)
