@@ -6,6 +6,7 @@ option(SPLITFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(SPLITFUSE_BUILD_EXAMPLES "Build the C++ examples" OFF)
 option(SPLITFUSE_BUILD_BENCHMARKS "Build the micro-kernel benchmarks" OFF)
 option(SPLITFUSE_WITH_MPI "Build splitfuse::mpi, the MPI transport" OFF)
+option(SPLITFUSE_INSTALL "Install the library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -18,6 +19,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 
 add_subdirectory(src)
 
+if(SPLITFUSE_INSTALL)
+  include(cmake/install.cmake)
+endif()
 if(SPLITFUSE_BUILD_PYTHON)
   add_subdirectory(python/bindings)
 endif()

@@ -60,7 +60,7 @@ $(CURDIR)/build/uv/bin/uv: | toolchain
 $(VENV_READY): pyproject.toml | toolchain $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	@echo "Installing PyTorch and the other Python packages into $(VENV) (about 6 GB the first time)"
-	$(UV) pip install --quiet --compile-bytecode -p $(VENV) --group dev $(EDITABLE) '.[transformers,bench]'
+	$(UV) pip install --quiet --compile-bytecode -p $(VENV) --group dev $(EDITABLE) '.[bench]'
 	@touch $@
 
 extension: $(VENV_READY)
