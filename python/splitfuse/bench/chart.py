@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
@@ -11,14 +12,14 @@ from matplotlib.ticker import FuncFormatter
 
 from .results import OURS, Report, Result, Spread, Timing
 
-_OURS_COLOUR, _INK, _FAINT = "#2f6fde", "#24292f", "#6e7781"
+_OURS_COLOUR, _INK, _FAINT = "#8fb8f5", "#24292f", "#6e7781"
 # Shapes as well as colours, so that the peers can be told apart in any light.
 _PEER_MARKS = (
-    ("o", "#f0a030"),
-    ("D", "#d6455d"),
-    ("s", "#3fb27f"),
-    ("^", "#a879e6"),
-    ("v", "#8c959f"),
+    ("o", "#c77700"),
+    ("D", "#c9304b"),
+    ("s", "#1a7f4e"),
+    ("^", "#7a3fd1"),
+    ("v", "#424a53"),
 )
 _MAX_ROWS = 24
 _STYLE = {"font.size": 9, "text.color": _INK, "svg.fonttype": "none", "svg.hashsalt": OURS}
@@ -43,10 +44,8 @@ def save_chart(report: Report, path: Path) -> None:
         figure.suptitle(
             f"{title} ({report.cpu}, {report.threads} threads)", fontsize=11, fontweight="bold"
         )
-        handles, labels = axes.get_legend_handles_labels()
-        figure.legend(
-            handles[::-1], labels[::-1], loc="outside lower center", ncols=6, frameon=False
-        )
+        handles = [*axes.containers, *axes.collections]
+        figure.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False)
         figure.savefig(path, dpi=160, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
@@ -55,26 +54,16 @@ def _draw_ours(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
     axes.barh(range(len(rows)), medians, height=0.66, color=_OURS_COLOUR, label=OURS, zorder=2)
     for row, (result, speedup) in enumerate(rows):
         axes.plot([speedup.low, speedup.high], [row, row], color=_INK, linewidth=0.8, zorder=3)
-        label = axes.annotate(
-            f"{speedup.median:.1f}\N{MULTIPLICATION SIGN}",
-            (max(speedup.high, 1), row),
-            xytext=(7, 0),
-            textcoords="offset points",
-            va="center",
-            fontweight="bold",
-        )
+        ratio = f"{speedup.median:.2f}\N{MULTIPLICATION SIGN}"
+        _label(axes, ratio, (max(speedup.high, 1), row), "data", fontweight="bold")
         if share := result.share_of_limit:
-            axes.annotate(
-                f"{share.median:.0%} of the machine's limit",
-                (1, 0.5),
-                xycoords=label,
-                xytext=(6, 0),
-                textcoords="offset points",
-                va="center",
-                color=_FAINT,
-                fontsize=8,
-            )
-    axes.set_xlim(0, 1.45 * max(1, *(speedup.high for _, speedup in rows)))
+            text = f"{share.median:.0%} of the limit"
+            _label(axes, text, (1, row), axes.get_yaxis_transform(), color=_FAINT)
+    axes.set_xlim(0, 1.11 * max(1, *(speedup.high for _, speedup in rows)))
+
+
+def _label(axes: Axes, text: str, at: tuple[float, int], coordinates: Any, **style: Any) -> None:
+    axes.annotate(text, at, (7, 0), coordinates, "offset points", va="center", **style)
 
 
 def _draw_peers(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
@@ -84,7 +73,7 @@ def _draw_peers(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
             speeds.setdefault(peer, []).append((_relative_speed(result, speedup, timing), row))
     for (peer, points), (marker, colour) in zip(speeds.items(), _PEER_MARKS, strict=False):
         x, y = zip(*points, strict=True)
-        axes.scatter(x, y, 34, colour, marker=marker, edgecolors="white", label=peer, zorder=4)
+        axes.scatter(x, y, 30, colour, marker=marker, linewidths=0, label=peer, zorder=4)
 
 
 def _relative_speed(result: Result, speedup: Spread, peer: Timing) -> float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
 
 from . import ours
-from .case import Case
+from .case import ELEMENT_BYTES, Case
 from .ceilings import Ceilings
 from .contender import Form, Peer, RefusedError, in_turn
 from .inputs import Inputs, make_inputs
@@ -89,6 +90,7 @@ class Runner:
 
     def _enter_all(self, workload: Workload) -> tuple[Result, Entrant, dict[str, Entrant]]:
         case = workload.case
+        _require_memory(workload, len(self._peers) if workload.with_peers else 0)
         problem = probe = _Problem(case, self._method)
         if not case.cold and (short := case.shortened(_PROBE_OPERATIONS)) != case:
             probe = _Problem(short, self._method)
@@ -164,6 +166,19 @@ class Runner:
         if limits:
             result.limit_seconds = [max(each.values()) for each in limits]
             result.limited_by = statistics.mode(max(each, key=each.__getitem__) for each in limits)
+
+
+def _require_memory(workload: Workload, peers: int) -> None:
+    """Every contender holds the arrays once, and so do the inputs. Some hold them wider."""
+    case = workload.case
+    query_elements = sum(q_len for q_len, _ in case.requests) * case.q_heads * case.head_dim
+    needed = (case.kv_bytes + 2 * query_elements * ELEMENT_BYTES[case.dtype]) * (2 + peers)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise ValueError(
+            f"{workload.name} needs at least {needed / 2**30:,.0f} GiB of memory, but this machine "
+            f"has {installed / 2**30:,.0f}; choose a smaller shape or fewer peers"
+        )
 
 
 def _fault(entrant: Entrant) -> str | None:

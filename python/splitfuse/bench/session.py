@@ -46,8 +46,8 @@ class Session:
         with self._console.status("Loading the peers"):
             self._peers, missing = load_peers(names if wanted else ())
         # Only now, since importing a peer may change the number of threads.
-        torch.set_num_threads(threads)
         sf.set_num_threads(threads)
+        torch.set_num_threads(threads)
         versions = {OURS: sf.__version__} | {name: p.version for name, p in self._peers.items()}
         self.report = Report(cpu_name(), sf.isa(), threads, versions, missing)
 

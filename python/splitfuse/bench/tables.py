@@ -190,6 +190,7 @@ def _skipped(report: Report) -> Iterator[Table]:
         for refusal in result.skipped.items():
             refusals.setdefault(refusal, []).append(result.name)
     for refusal, names in sorted(refusals.items()):
-        rows.append([*refusal, ", ".join(names) if len(names) <= 4 else f"{len(names)} of them"])
+        listed = ", ".join(names)
+        rows.append([*refusal, listed if len(listed) <= 60 else f"{len(names)} of them"])
     if rows:
         yield Table("Skipped", ["Peer", "Reason", "Workloads"], rows)

@@ -79,6 +79,8 @@ def select(names: Iterable[str]) -> list[Workload]:
     chosen: dict[str, Workload] = {}
     for name in names:
         matches = {each.name: each for each in STANDARD if name in (each.name, _family(each))}
+        if name == "serve":
+            raise ValueError("serve needs a vLLM server, and is run by benchmarks/serve.py")
         if not matches:
             known = ", ".join([*(each.name for each in STANDARD), MODEL])
             raise ValueError(f"there is no workload {name!r}; choose from {known}")

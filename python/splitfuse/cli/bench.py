@@ -143,6 +143,10 @@ def bench(
         for each in chosen:
             targets = "; ".join(target.describe() for target in each.targets) or "none"
             print(f"{each.name}\n    {each.case.describe()}\n    target: {targets}")
+        if MODEL in names or not (names or sweep or requests or model or shape):
+            print(
+                f"{MODEL}\n    {model or DEFAULT_MODEL}, beside stock Transformers; only if named"
+            )
         return
     if chart and (peers == "none" or not any(each.with_peers for each in chosen)):
         raise ValueError("--chart compares with peers, but none would run")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from transformers import DeepseekV3Config, GPT2Config, LlamaConfig
 from typer.testing import CliRunner
 
 import splitfuse as sf
+from splitfuse.bench.case import Case, requests
+from splitfuse.bench.inputs import make_inputs
 from splitfuse.bench.models import attention_shape, measure_model
 from splitfuse.cli.app import app
 from splitfuse.cli.generate import DEFAULT_MODEL
@@ -63,6 +66,7 @@ def test_list_shows_shapes_and_targets():
         ("decoding", "no workload 'decoding'"),
         ("tiny --peers sdpa,flash", "no peer 'flash'"),
         ("--requests 16x4096", "cannot read the requests '16x4096'"),
+        ("--requests 99999x1:9999999 --peers none", "GiB of memory"),
         ("--requests 9:8", "9 new tokens and 8 keys"),
         ("tiny --kv-heads 2", r"q_heads \(9\) must be a multiple of kv_heads \(2\)"),
         ("--sweep cliffs --head-dim 64", "--head-dim does not apply"),
@@ -103,3 +107,10 @@ def test_the_model_workload_judges_both_phases_on_both_caches():
         ("model/prefill-bfloat16", "1.2x stock"),
         ("model/decode-bfloat16", "1.6x stock"),
     ]
+
+
+def test_captured_values_have_the_outliers_that_normal_ones_lack():
+    normal = Case(requests(2, 3, 16), model=DEFAULT_MODEL, **attention_shape(DEFAULT_MODEL))
+    expected, captured = make_inputs(normal), make_inputs(replace(normal, values="captured"))
+    assert (captured.q.shape, captured.k.shape) == (expected.q.shape, expected.k.shape)
+    assert captured.k.abs().max() > 2 * expected.k.abs().max()
