@@ -16,7 +16,7 @@ JOBS ?= $(shell nproc)
 # $(APT_INSTALL) PACKAGE... installs the Debian packages that are missing, or says how to.
 APT_INSTALL := $(CURDIR)/mk/apt-install
 # A rule that runs uv lists `| $(UV)` as a prerequisite.
-UV := $(or $(shell command -v uv),$(CURDIR)/build/uv/bin/uv)
+UV := $(CURDIR)/build/uv/bin/uv
 # `$(UV) pip install -p ENV $(EDITABLE) .` links python/ into an environment, and compiles nothing.
 # Its extension comes from the target `extension`.
 EDITABLE := --config-settings-package splitfuse:wheel.cmake=false \
@@ -55,12 +55,12 @@ test-tools: toolchain
 
 $(CURDIR)/build/uv/bin/uv: | toolchain
 	$(PYTHON) -m venv build/uv
-	build/uv/bin/pip install --quiet uv
+	build/uv/bin/pip install --quiet "uv>=0.9"
 
 $(VENV_READY): pyproject.toml | toolchain $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(VENV)
 	@echo "Installing PyTorch and the other Python packages into $(VENV) (about 6 GB the first time)"
-	$(UV) pip install --quiet --compile-bytecode -p $(VENV) --group dev $(EDITABLE) '.[bench]'
+	$(UV) pip install --quiet -p $(VENV) --group dev $(EDITABLE) '.[bench]'
 	@touch $@
 
 extension: $(VENV_READY)
