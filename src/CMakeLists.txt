@@ -2,9 +2,17 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(splitfuse
   batch/checked_batch.cpp
+  batch/replay.cpp
+  batch/step.cpp
   batch/visibility.cpp
   cache/access.cpp
+  cache/convolution.cpp
+  cache/extension.cpp
   cache/kv_cache.cpp
+  cache/ledger.cpp
+  cache/pool.cpp
+  cache/prefix_tree.cpp
+  cache/sequences.cpp
   ceilings/ceilings.cpp
   core/arrays.cpp
   core/buffer.cpp

@@ -42,6 +42,9 @@ struct SequencesOptions {
 class Sequences {
  public:
   Sequences(int64_t num_pages, int64_t page_size, const SequencesOptions& options = {});
+  /// A copy has the same sequences and prefixes, and goes with a copy of the caches' contents.
+  Sequences(const Sequences& other);
+  Sequences& operator=(const Sequences& other);
   Sequences(Sequences&& other) noexcept;
   Sequences& operator=(Sequences&& other) noexcept;
   ~Sequences();
@@ -76,6 +79,9 @@ class Sequences {
   [[nodiscard]] int64_t find_prefix(const ConstView& prompt) const;
   /// Forgets every kept prefix, as when the weights change.
   void drop_prefixes();
+
+  /// Raises the number of pages to `num_pages`, for caches that the caller has enlarged.
+  void grow(int64_t num_pages);
 
   [[nodiscard]] bool contains(int64_t id) const;
   [[nodiscard]] int64_t length(int64_t id) const;

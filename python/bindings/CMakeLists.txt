@@ -9,6 +9,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   arrays.cpp
   batch.cpp
   ceilings.cpp
+  convolution.cpp
   frameworks.cpp
   kv_cache.cpp
   lists.cpp
@@ -16,7 +17,10 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   module.cpp
   options.cpp
   plan.cpp
+  replay.cpp
   runtime.cpp
+  sequences.cpp
+  step.cpp
 )
 target_link_libraries(_core PRIVATE splitfuse::splitfuse)
 # The probes of the benchmark are the one thing bound that is not in the public headers.

@@ -10,6 +10,10 @@ void bind_batch(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_merge(nb::module_& module);
+void bind_step(nb::module_& module);
+void bind_sequences(nb::module_& module);
+void bind_replay(nb::module_& module);
+void bind_convolution(nb::module_& module);
 
 namespace {
 
@@ -35,6 +39,10 @@ NB_MODULE(_core, module) {
   bind_kv_cache(module);
   bind_plan(module);
   bind_merge(module);
+  bind_step(module);
+  bind_sequences(module);
+  bind_replay(module);
+  bind_convolution(module);
 }
 
 }  // namespace splitfuse::python

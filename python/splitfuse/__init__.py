@@ -1,13 +1,21 @@
 """Paged, fused attention for CPUs, on NumPy arrays and torch tensors."""
 
 from splitfuse._core import (
+    AttentionState,
     Batch,
     CacheGeometry,
     KVCache,
+    OutOfPages,
     Plan,
+    Sequences,
     Shard,
+    SlotCopies,
+    Step,
     __version__,
     attention,
+    bucket_for,
+    bucket_sizes,
+    convolve,
     isa,
     merge,
     num_threads,
@@ -17,13 +25,21 @@ from splitfuse._core import (
 )
 
 __all__ = [
+    "AttentionState",
     "Batch",
     "CacheGeometry",
     "KVCache",
+    "OutOfPages",
     "Plan",
+    "Sequences",
     "Shard",
+    "SlotCopies",
+    "Step",
     "__version__",
     "attention",
+    "bucket_for",
+    "bucket_sizes",
+    "convolve",
     "isa",
     "merge",
     "num_threads",

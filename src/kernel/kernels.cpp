@@ -4,6 +4,7 @@
 
 #include "ceilings/probes.hpp"
 #include "kernel/attend.hpp"
+#include "kernel/convolve.hpp"
 #include "kernel/rows.hpp"
 #include "simd/target.hpp"
 
@@ -17,6 +18,7 @@ constinit const Kernels kKernels{
     .narrow_row = narrow_row,
     .add_row = add_row,
     .normalize_row = normalize_row,
+    .convolve_row = convolve_row,
     .probes = &kProbes,
 };
 

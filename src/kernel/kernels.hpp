@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernel/call.hpp"
+#include "kernel/convolution_row.hpp"
 #include "kernel/scratch.hpp"
 #include "kernel/work.hpp"
 #include "splitfuse/dtype.hpp"
@@ -29,6 +30,7 @@ struct Kernels {
   /// Divides the row by the scale that makes it fill int8, and returns that scale.
   float (*normalize_row)(float* row, int64_t dim);
 
+  void (*convolve_row)(const ConvolutionRow& row);
   const Probes* probes;  ///< For measuring the ceilings of the machine.
 };
 
