@@ -3,6 +3,12 @@
 from typing import Literal, overload
 
 from collections.abc import Sequence
+import enum
+from typing import Annotated
+
+import numpy
+import numpy.typing
+from numpy.typing import NDArray
 
 from splitfuse._types import Array, ArrayT, Causal, DType, Indices, Numbers, Table, Window
 
@@ -25,6 +31,14 @@ def isa() -> str:
 
 def set_isa(name: str) -> None:
     """Uses one of `supported_isas()` from now on."""
+
+def measure_peak(*, pairs: bool) -> float:
+    """
+    For `splitfuse bench`: operations per second of FMA, or of bfloat16 pair products.
+    """
+
+def measure_bandwidth(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], streams: int, prefetch_bytes: int) -> float:
+    """For `splitfuse bench`: bytes per second of reading `memory` once."""
 
 class Shard:
     """
@@ -99,6 +113,19 @@ class Batch:
         """The sum of `q_lens`."""
 
     def __repr__(self) -> str: ...
+
+    def attention_state(self, num_drafts: Indices | None = None, *, chunked_prefill: bool = True) -> AttentionState:
+        """
+        What kind of step this is. `num_drafts` counts the drafts among each request's tokens.
+        """
+
+    def decode_first_order(self, decode_threshold: int = 1) -> tuple[list[int], int]:
+        """
+        Returns (the indices of the requests, the number of decodes).
+
+        Requests of up to `decode_threshold` tokens come first, then longer ones, then
+        padding. Each group keeps its order.
+        """
 
 class CacheGeometry:
     """All that a plan needs to know about a cache."""
@@ -253,6 +280,204 @@ def merge(outs: Sequence[ArrayT] | ArrayT, lses: Sequence[ArrayT] | ArrayT, *, o
     Joins partial results over disjoint keys into the (output, LSE) over all of them.
 
     A part whose LSE is -inf is empty, and its output is never read.
+    """
+
+class SlotCopies:
+    """
+    Pairs of slots, for `KVCache.copy_slots`.
+
+    With shards a token may change ranks: every rank gets the same pairs, with -1 for a
+    slot that lies on another, and the caller carries the token over.
+    """
+
+    @property
+    def sources(self) -> numpy.typing.NDArray[numpy.int64]: ...
+
+    @property
+    def targets(self) -> numpy.typing.NDArray[numpy.int64]: ...
+
+    @property
+    def source_shards(self) -> numpy.typing.NDArray[numpy.int64]: ...
+
+    @property
+    def target_shards(self) -> numpy.typing.NDArray[numpy.int64]: ...
+
+    def __repr__(self) -> str: ...
+
+class Step:
+    """
+    What every layer needs for one step of `Sequences`.
+
+    A layer copies `page_copies`, writes K and V to `slots`, and attends with `batch`.
+    Steps share no arrays, so several may exist at once.
+    """
+
+    @property
+    def batch(self) -> Batch: ...
+
+    @property
+    def page_table(self) -> numpy.typing.NDArray[numpy.int32]:
+        """[requests, width], with -1 behind the window and past the end."""
+
+    @property
+    def positions(self) -> numpy.typing.NDArray[numpy.int64]:
+        """[tokens]. A draft in a tree follows its parent."""
+
+    @property
+    def slots(self) -> numpy.typing.NDArray[numpy.int64]:
+        """[tokens], with -1 for the tokens of other shards."""
+
+    @property
+    def page_copies(self) -> tuple[numpy.typing.NDArray[numpy.int64], numpy.typing.NDArray[numpy.int64]]:
+        """(sources, targets), for `KVCache.copy_pages`."""
+
+    @property
+    def state_reads(self) -> numpy.typing.NDArray[numpy.int64]:
+        """[requests, conv_width - 1], for `convolve`."""
+
+    @property
+    def state_writes(self) -> numpy.typing.NDArray[numpy.int64]:
+        """[tokens], for `convolve`."""
+
+    def padded(self, num_tokens: int, num_requests: int | None = None) -> Step:
+        """
+        A copy with more tokens, at position 0 and slot -1, and more requests, of length 0.
+        """
+
+    def __repr__(self) -> str: ...
+
+class OutOfPages(ValueError):
+    """
+    A step needs more pages, or state rows, than are free. Nothing has changed.
+    """
+
+class Sequences:
+    """
+    Hands out the pages of every layer's cache.
+
+    It keeps only the books: the caller carries out each step and each copy, in the
+    order given. A call that raises changes nothing.
+    """
+
+    def __init__(self, num_pages: int, page_size: int, *, window: int | None = None, max_rollback: int = 0, shard: Shard | None = None, conv_width: int = 1, num_state_rows: int = 0, state_interval: int = 128) -> None:
+        """
+        Pages that fall behind `window` are released, but for `max_rollback` tokens.
+
+        With a `conv_width` above 1 it also hands out the `num_state_rows` rows of the
+        convolution's state, and saves a state every `state_interval` positions.
+        """
+
+    def add(self, prompt: Indices | None = None) -> int:
+        """
+        Starts a sequence with as much of `prompt` as is cached, and returns its id.
+        """
+
+    def fork(self, id: int, length: int | None = None) -> int:
+        """
+        Starts a sequence with the first `length` tokens of another, by default all.
+        """
+
+    def truncate(self, id: int, length: int) -> None:
+        """Drops all but the first `length` tokens."""
+
+    def free(self, id: int) -> None:
+        """Ends a sequence. Its id is never used again."""
+
+    def extend(self, ids: Indices, q_lens: Indices, parents: Indices | None = None) -> Step:
+        """
+        Appends q_lens[r] tokens to sequence ids[r], or raises `OutOfPages`.
+
+        `parents` is as in `Batch`. A sequence whose new tokens branch must `accept` one
+        branch before it goes on.
+        """
+
+    def fits(self, ids: Indices, q_lens: Indices, parents: Indices | None = None) -> bool:
+        """Whether `extend` would find the room."""
+
+    def accept(self, ids: Indices, last_tokens: Indices) -> SlotCopies:
+        """
+        Of each sequence's last step, keeps token last_tokens[r] and its ancestors.
+
+        -1 keeps none. Returns the copies that close the gaps, none for a chain.
+        """
+
+    def keep_prefix(self, id: int, tokens: Indices) -> None:
+        """
+        Offers the whole pages that hold `tokens`, the sequence's first, to later prompts.
+        """
+
+    def find_prefix(self, prompt: Indices) -> int:
+        """
+        How many tokens of `prompt` are cached: whole pages, and never its last token.
+        """
+
+    def drop_prefixes(self) -> None:
+        """Forgets every kept prefix, as when the weights change."""
+
+    def grow(self, num_pages: int) -> None:
+        """
+        Raises the number of pages to `num_pages`, for caches that the caller has enlarged.
+        """
+
+    def length(self, id: int) -> int: ...
+
+    def resumable_length(self, id: int, length: int) -> int:
+        """The greatest length up to `length` that `fork` and `truncate` allow."""
+
+    def num_held_pages(self, id: int) -> int:
+        """The pages that a sequence holds, shared ones included."""
+
+    @property
+    def num_sequences(self) -> int: ...
+
+    @property
+    def num_pages(self) -> int: ...
+
+    @property
+    def page_size(self) -> int: ...
+
+    @property
+    def num_free_pages(self) -> int:
+        """Pages that no sequence holds. Those of kept prefixes count as free."""
+
+    @property
+    def num_free_state_rows(self) -> int: ...
+
+    def __contains__(self, id: int) -> bool: ...
+
+    def __copy__(self) -> Sequences: ...
+
+    def __deepcopy__(self, memo: object) -> Sequences: ...
+
+    def __repr__(self) -> str: ...
+
+class AttentionState(enum.Enum):
+    """A label for a batch. It never changes a result."""
+
+    PREFILL_NO_CACHE = 0
+
+    PREFILL_CACHE_HIT = 1
+
+    DECODE_ONLY = 2
+
+    CHUNKED_PREFILL = 3
+
+    SPEC_DECODING = 4
+
+def bucket_sizes(largest: int) -> list[int]:
+    """1, 2, 4, the multiples of 8 below `largest`, and `largest`."""
+
+def bucket_for(count: int, sizes: Indices) -> int | None:
+    """The smallest of `sizes` that holds `count`, or None."""
+
+def convolve(x: ArrayT, weight: Array, step: Step | Batch, state: Array | None = None, *, reads: Table | None = None, writes: Indices | None = None, residual: bool = False, zero_start: bool = False, out: ArrayT | None = None) -> ArrayT:
+    """
+    The depthwise causal convolution of x [tokens, channels] with weight [width, channels].
+
+    The last tap multiplies the current token. `state` [rows, channels] holds earlier
+    inputs, in the rows that a `Step` names. With a `Batch` instead, `reads`
+    [requests, width - 1] and `writes` [tokens] name them. `residual` adds x, and
+    `zero_start` makes the sum 0 at a sequence's first width - 1 positions.
     """
 
 __version__: str
