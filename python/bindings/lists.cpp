@@ -106,7 +106,7 @@ nb::object flags_from_list(const char* name, nb::handle list) {
 
 nb::object numbers_from_lists(const char* name, nb::handle numbers) {
   const nb::tuple items = is_list(numbers) ? nb::tuple(numbers) : nb::make_tuple(numbers);
-  if (items.size() == 0 || !is_list(items[0])) return from_items<float>(name, items, to_number);
+  if (items.empty() || !is_list(items[0])) return from_items<float>(name, items, to_number);
   return from_rows<float>(name, items, to_number, std::nullopt);
 }
 

@@ -129,3 +129,25 @@ _register(
     sf.merge,
     _fake_merge,
 )
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    q_lens: Tensor,
+    kv_lens: Tensor,
+    state: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    batch = sf.Batch(q_lens, kv_lens, **_take(options, _BATCH_KEYWORDS))
+    return sf.convolve(x, weight, batch, state, **options)
+
+
+_register(
+    """convolve(Tensor x, Tensor weight, Tensor q_lens, Tensor kv_lens, Tensor(a!)? state=None, *,
+        Tensor? reads=None, Tensor? writes=None, Tensor? q_starts=None, Tensor? parents=None,
+        bool residual=False, bool zero_start=False
+    ) -> Tensor""",
+    _convolve,
+    lambda x, *args, **options: x.new_empty(x.shape),
+)

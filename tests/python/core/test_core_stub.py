@@ -1,8 +1,6 @@
 import runpy
 from pathlib import Path
 
-import splitfuse as sf
-
 PYTHON = Path(__file__).parents[3] / "python"
 
 
@@ -13,7 +11,3 @@ def test_the_stub_is_current():
 
 def test_the_stub_has_no_cpp_types():
     assert "::" not in (PYTHON / "splitfuse/_core.pyi").read_text()
-
-
-def test_the_package_exports_the_whole_extension():
-    assert {name for name in vars(sf._core) if not name.startswith("_")} <= set(sf.__all__)

@@ -96,6 +96,22 @@ def test_write_declares_all_that_it_changes(rng):
     torch.library.opcheck(ops.write.default, (keys.float(), values.float(), k, v, slots), rope)
 
 
+def test_convolve_carries_its_state_between_chunks(rng):
+    x, weight = normal(rng, 9, 20, framework="torch"), normal(rng, 3, 20, framework="torch")
+    state = torch.zeros(2, 20)
+    rows = {"reads": torch.tensor([[0, 1]]), "residual": True}
+    first = (x[:5], weight, torch.tensor([5]), torch.tensor([5]), state)
+    second = (x[5:], weight, torch.tensor([4]), torch.tensor([9]), state)
+    writes = torch.tensor([-1, -1, -1, 0, 1])
+
+    out = torch.cat([ops.convolve(*first, writes=writes, **rows), ops.convolve(*second, **rows)])
+
+    padded = torch.nn.functional.pad(x.double(), (0, 0, 2, 0))
+    assert_close(out, x + sum(weight[tap] * padded[tap : tap + 9] for tap in range(3)))
+    torch.library.opcheck(ops.convolve.default, second, {"writes": writes[1:], **rows})
+    torch.library.opcheck(ops.convolve.default, first[:-1])
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_a_compiled_step_is_one_graph(rng, backend):
     @torch.compile(fullgraph=True, dynamic=True, backend=backend)
@@ -115,3 +131,17 @@ def test_a_compiled_step_is_one_graph(rng, backend):
                 q[start:end].clone(), pool, k[start:end].clone(), torch.arange(start, end), *batch
             )
         assert_close(out, expected[start:end])
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_write_fills_dynamic_scales(rng, backend):
+    def write(pool, scales, k, slots):
+        ops.write(pool[0], pool[1], k, k, slots, key_scale=scales[0], value_scale=scales[1])
+
+    k = normal(rng, 4, 1, 16, framework="torch")
+    results = []
+    for function in (write, torch.compile(write, fullgraph=True, backend=backend)):
+        results.append((torch.zeros(2, 1, 1, 4, 16, dtype=torch.int8), torch.zeros(2, 1, 1, 4)))
+        function(*results[-1], k, torch.arange(4))
+    assert (results[1][1] > 0).all()
+    torch.testing.assert_close(*results)
