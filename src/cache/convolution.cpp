@@ -49,6 +49,7 @@ void check_arrays(const ConstView& x, const ConstView& weight, const View& state
   require_float("x", x);
   require_rows("x", x);
   const int64_t channels = x.shape[1];
+  require(channels > 0, "x has shape {}, but must have at least one channel", x);
   require_shape("weight", weight, "width, channels", {kAnySize, channels});
   require_range("the width of weight", weight.shape[0], 1, limits::kMaxConvWidth);
   require_float("weight", weight);
@@ -183,10 +184,8 @@ void convolve(const ConstView& x, const ConstView& weight, const Batch& batch,
   Inputs inputs = std::move(spare);
   link_inputs(x, batch, state, weight.shape[0] - 1, inputs);
   list_saves(state, inputs);
-  if (!is_empty(out)) {
-    compute(inputs, weight, out, options);
-    save(inputs, x.shape[1] * size_of(x.dtype));
-  }
+  compute(inputs, weight, out, options);
+  save(inputs, x.shape[1] * size_of(x.dtype));
   spare = std::move(inputs);
 }
 

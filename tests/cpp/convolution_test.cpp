@@ -1,6 +1,7 @@
 #include <cmath>
 #include <vector>
 
+#include "support/allocations.hpp"
 #include "support/harness.hpp"
 
 namespace splitfuse::test {
@@ -193,6 +194,45 @@ void check_random_request(uint64_t seed) {
 
 TEST(Convolution, MatchesItsDefinitionAndIsTheSameInAnyChunks) {
   for_each_isa([] { for_each_seed(60, check_random_request); });
+}
+
+TEST(Convolution, ThreadsSaveWholeRowsAndTheLastWriteStays) {
+  const ScopedThreads threads(3);
+  Random random(0);
+  const Array x = normal_array(DType::kFloat32, {64, 1100}, random);
+  const Array state(DType::kFloat32, {2, 1100});
+  List writes(64);
+  for (int64_t token = 0; token < 64; ++token) writes[token] = token % 2;
+  const Array lengths = indices({64});
+  convolve(x, x.slice(0, 0, 3), {.q_lens = lengths, .kv_lens = lengths},
+           {.rows = state, .writes = writes}, Array(DType::kFloat32, {64, 1100}));
+  EXPECT_EQ(elements(state), elements(x.slice(0, 62, 64)));
+}
+
+TEST(Convolution, StepsAllocateNothingInSteadyState) {
+  const ScopedThreads threads(2);
+  Random random(0);
+  const Array x = normal_array(DType::kBFloat16, {16, 2048}, random);
+  const Array out(DType::kBFloat16, {16, 2048});
+  const Array state(DType::kBFloat16, {32, 2048});
+  Sequences sequences(16, 16, {.window = 32, .conv_width = 3, .num_state_rows = 32});
+  const List ids = {sequences.add(), sequences.add()};
+  List q_lens(2);
+  Step step;
+  const auto serve = [&] {
+    for (int64_t count = 0; count < 25; ++count) {
+      q_lens = {1 + count % 8, 1};
+      sequences.extend(ids, q_lens, {}, step);
+      pad(step, 16, 4);
+      convolve(x, x.slice(0, 0, 3), step, state, out);
+    }
+    for (const int64_t id : ids) sequences.truncate(id, 0);
+  };
+  serve();
+  serve();
+  const int64_t before = allocations().count;
+  for (int64_t round = 0; round < scaled(40); ++round) serve();
+  EXPECT_EQ(allocations().count, before);
 }
 
 }  // namespace
