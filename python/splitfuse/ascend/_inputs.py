@@ -58,7 +58,10 @@ def read_inputs(call: Call, layout: Layout, *, padded: bool = False) -> Inputs:
     if query.shape[-1] != keys.head_dim:
         raise ValueError(f"query has heads of {query.shape[-1]}, but key has {keys.head_dim}")
     rope = call.query_rope
-    if rope is not None:
+    if rope is not None and keys.rope is not None:
+        require_shape(
+            "query_rope", rope, layout.shape(*query.shape[:-1], keys.rope.width // keys.heads)
+        )
         rope = dense_rows(layout.rows("query_rope", rope, "num_heads", call.num_heads))
 
     if layout.packed:

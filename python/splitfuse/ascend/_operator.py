@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_args, get_origin
 
 import numpy as np
@@ -62,7 +61,7 @@ def refuse_given(reason: str, **arguments: object) -> None:
     """Raises for the first of `arguments` that is not None."""
     for name, value in arguments.items():
         if value is not None:
-            raise ValueError(f"{name} must be None: {reason}")
+            raise ValueError(f"{name} must be left out: {reason}")
 
 
 def _schema_type(annotation: Any) -> str:
@@ -94,15 +93,16 @@ class Operator(Generic[P, R]):
         self.__signature__ = signature or inspect.signature(function)
         self.namespace = namespace
         self._function = function
-        self._renames = {"page_table": "block_table", **(renames or {})}
+        self._renames = {"q": "query", "page_table": "block_table", **(renames or {})}
         parameters = self.__signature__.parameters.values()
         self._types = {p.name: _PYTHON_TYPES.get(p.annotation, (object,)) for p in parameters}
+        self._required = [p.name for p in parameters if p.default is p.empty]
         self._positional = [p.name for p in parameters if p.kind != p.KEYWORD_ONLY]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         self._check_arguments(args, kwargs)
         try:
-            if "workspace" not in self.__name__:
+            if "workspace" not in self.__name__:  # A query launches nothing.
                 note_task(self.__name__)
             # The hook behind the device name "npu" would otherwise run for every `.shape`.
             with torch._C.DisableTorchFunction():
@@ -128,7 +128,12 @@ class Operator(Generic[P, R]):
         return f"{self.__name__}({', '.join(entries)}) -> {returns}"
 
     def _check_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        for name, value in chain(zip(self._positional, args, strict=False), kwargs.items()):
+        if len(args) > len(self._positional):
+            raise OperatorError(f"{self.__name__}: only {self._positional} may go by position")
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        if missing := [name for name in self._required if name not in given]:
+            raise OperatorError(f"{self.__name__}: {', '.join(missing)} must be given")
+        for name, value in given.items():
             types = self._types.get(name)
             if types is None:
                 raise OperatorError(f"{self.__name__}: there is no argument {name}")

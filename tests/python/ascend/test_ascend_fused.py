@@ -178,6 +178,11 @@ def test_which_single_token_calls_have_a_window(chip, layout, form, sees):
     case.check(result, case.expect(sees), layout)
 
 
+def test_the_single_token_window_needs_neither_mode_nor_mask():
+    case = Requests([1, 1], [20, 5])
+    case.check(score(**case.fused("BSH", "flat", pre_tokens=7)), case.expect(band(6, 0)), "BSH")
+
+
 @pytest.mark.parametrize("layout", ["TND", "BSND"])
 def test_tree_masks_cover_the_last_keys(layout):
     case = Requests([4, 1, 3], [20, 9, 3])

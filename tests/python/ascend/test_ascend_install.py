@@ -1,5 +1,6 @@
 """`install()` changes PyTorch for the rest of a process, so its tests get their own process."""
 
+import shlex
 import sys
 from pathlib import Path
 from subprocess import run
@@ -33,12 +34,13 @@ def test_a_wrong_chip_patches_nothing():
 
 def test_code_written_for_an_npu():
     here = Path(__file__).parent
+    paths = shlex.join(map(str, [here, here.parent]))
     options = [
         "-q",
         "-p",
         "splitfuse.ascend.pytest_plugin",
         "-o",
-        f"pythonpath={here} {here.parent}",
+        f"pythonpath={paths}",
     ]
     files = sorted((here / "installed").glob("*.py"))
     result = run([sys.executable, "-m", "pytest", *options, *files], capture_output=True, text=True)

@@ -43,11 +43,15 @@ def step(**options):
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3"),
         ({"inner_precise": 4}, "inner_precise is 4"),
         ({"query": [1.0]}, "query is of type list"),
+        (
+            {"query_rope": torch.ones(8, 4, 8), "key_rope": torch.ones(4, 16, 32)},
+            r"query_rope .* \[8, 4, 16\]",
+        ),
         ({"softcap": 30.0}, "no argument softcap"),
         ({"antiquant_mode": 1}, "antiquant_mode must be"),
         ({"key_antiquant_mode": 1}, "key_antiquant_mode must be"),
         ({"antiquant_scale": torch.ones(2)}, "antiquant_scale needs an int8 key"),
-        ({"actual_shared_prefix_len": [1]}, "actual_shared_prefix_len must be None"),
+        ({"actual_shared_prefix_len": [1]}, "actual_shared_prefix_len must be left out"),
     ],
 )
 def test_a_mistake_is_named(changes, message):
@@ -93,6 +97,13 @@ def test_no_optional_argument_is_dropped(operator, build, harmless):
     for name in set(optional_arguments(operator, arguments)) - harmless:
         with pytest.raises(RuntimeError, match=rf"\b{name}\b"):
             operator(**arguments, **{name: 1 if name.endswith("_dtype") else ONE})
+
+
+def test_missing_and_surplus_arguments_are_named():
+    with pytest.raises(RuntimeError, match="key, value must be given"):
+        score(ONE)
+    with pytest.raises(RuntimeError, match="'value'] may go by position"):
+        score(ONE, ONE, ONE, None)
 
 
 def test_errors_use_the_operators_own_names():
