@@ -87,9 +87,10 @@ def _decode(data: bytes, encoding: str, name: str) -> str:
 
 
 def _clean(text: str, name: str) -> str:
-    """Drops what editors add unseen: marks, carriage returns, Ctrl-Z, blank lines at the ends."""
-    text = io.StringIO(text.replace("\ufeff", ""), newline=None).read()
-    text = unicodedata.normalize("NFC", text).rstrip().removesuffix("\x1a").rstrip().lstrip("\n")
+    """Undoes what editors do unseen, since each such difference would change the tokens."""
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
+    lines = io.StringIO(text.rstrip().removesuffix("\x1a"), newline=None)
+    text = "\n".join(line.rstrip() for line in lines).strip("\n")
     if not text:
         raise ValueError(f"{name} is empty")
     return text
