@@ -1,0 +1,71 @@
+"""The attention function: finds where a layer's keys lie, and runs the step's plan on them."""
+
+from typing import Any
+
+import torch
+
+import splitfuse as sf
+from splitfuse.transformers import batching, packed
+from splitfuse.transformers.deferred import resolve
+from splitfuse.transformers.keywords import Keywords, read_keywords
+from splitfuse.transformers.masks import StepMask
+from splitfuse.transformers.pages import stored_in_pages
+from splitfuse.transformers.patterns import Pattern
+from splitfuse.transformers.tensors import of_one_type, rows
+
+NAME = "splitfuse"
+
+
+@torch.compiler.disable
+def attend(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    """Takes [batch, heads, tokens, dim] tensors, and returns [batch, tokens, heads, value_dim]."""
+    keywords = read_keywords(module, kwargs)
+    if kwargs.get("write_index") is not None:
+        return batching.attend(module.layer_idx, query, key, value, keywords, kwargs), None
+
+    num_requests, _, kv_len, _ = key.shape
+    if query.shape[0] != num_requests:  # Learned queries are the same for the whole batch.
+        query = query.expand(num_requests, -1, -1, -1)
+    _, num_q_heads, q_len, _ = query.shape
+    pattern = _pattern(attention_mask, (num_requests, 1, q_len, kv_len), keywords)
+    if (position_bias := kwargs.get("position_bias")) is not None:
+        pattern = pattern.with_mask(position_bias)
+    if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
+        if packed.suffices_for(pattern):
+            keywords = keywords._replace(causal=pattern.causal, window=pattern.window)
+            return packed.attend(query, key, value, keywords, kwargs), None
+        pattern = pattern.with_mask(packed.block_diagonal(query, key, kwargs))
+
+    if stored := stored_in_pages(key, value):
+        cache, step = stored.cache, stored.step
+        place = (step.page_table, step.first_slot)
+    else:
+        cache, step, place = sf.KVCache.wrap(*of_one_type(rows(key), rows(value))), None, ()
+    kind = (step, num_q_heads, key.shape, value.shape)
+    plan = pattern.plans.get(kind)
+    if plan is None:
+        plan = pattern.plans[kind] = pattern.plan(cache, num_q_heads, *place)
+    return plan.run(rows(query).transpose(1, 2), cache, **keywords.run, **pattern.run_options), None
+
+
+def _pattern(
+    mask: torch.Tensor | None, shape: tuple[int, int, int, int], keywords: Keywords
+) -> Pattern:
+    """As in eager attention, a mask says all that there is to say about which keys are seen."""
+    if isinstance(mask, StepMask) and mask.is_untouched and mask.shape == shape:
+        return mask.pattern
+    num_requests, _, q_len, kv_len = shape
+    if mask is None:
+        return Pattern(
+            num_requests, q_len, kv_len, kv_len - q_len, keywords.causal, keywords.window
+        )
+    if not isinstance(mask, torch.Tensor):
+        raise TypeError(f"attention_mask is a {type(mask).__name__}, but must be a tensor or None")
+    return Pattern(num_requests, q_len, kv_len).with_mask(resolve(mask))

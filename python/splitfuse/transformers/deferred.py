@@ -1,0 +1,48 @@
+"""Tensors that exist only if somebody computes with them.
+
+Between the mask function or the cache and the attention function lies a model's own code. Most
+models only pass the mask, K and V along, and then neither is ever built. The others get the tensor
+that eager attention would have got.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+
+class Deferred(torch.Tensor):
+    """Has a shape and a type, and calls `compute` on the first operation that needs its values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, *_: Any) -> Any:
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+
+    def compute(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    @cached_property
+    def dense(self) -> torch.Tensor:
+        return self.compute()
+
+    @property
+    def is_untouched(self) -> bool:
+        """Once a model has had the values it may have changed them, and they are what counts."""
+        return "dense" not in self.__dict__
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def resolve(tensor: torch.Tensor) -> torch.Tensor:
+    """An ordinary tensor."""
+    return tensor.dense if isinstance(tensor, Deferred) else tensor
