@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernel/convolution_row.hpp"
 #include "kernel/rows.hpp"
@@ -30,16 +31,26 @@ SPLITFUSE_INLINE void convolve_channels(const ConvolutionRow& row, Input input, 
   }
 }
 
-inline void convolve_row(const ConvolutionRow& row) {
+/// Takes the row by value, so that the compiler need not read it again after each store.
+template <class Input, class Weight>
+void convolve_row_as(const ConvolutionRow row, Input input, Weight weight) {
   constexpr int kVectors = 4;
+  int64_t channel = 0;
+  for (; channel + kVectors * kLanes <= row.channels; channel += kVectors * kLanes) {
+    convolve_channels<kVectors>(row, input, weight, channel);
+  }
+  for (; channel < row.channels; channel += kLanes) {
+    convolve_channels<1>(row, input, weight, channel, row.channels);
+  }
+}
+
+inline void convolve_row(const ConvolutionRow& row) {
   with_decoder(row.dtype, [&](auto input) {
     with_decoder(row.weight_dtype, [&](auto weight) {
-      int64_t channel = 0;
-      for (; channel + kVectors * kLanes <= row.channels; channel += kVectors * kLanes) {
-        convolve_channels<kVectors>(row, input, weight, channel);
-      }
-      for (; channel < row.channels; channel += kLanes) {
-        convolve_channels<1>(row, input, weight, channel, row.channels);
+      using Int8 = Decoder<int8_t>;  // Refused at the door, so not worth compiling.
+      if constexpr (!std::is_same_v<decltype(input), Int8> &&
+                    !std::is_same_v<decltype(weight), Int8>) {
+        convolve_row_as(row, input, weight);
       }
     });
   });

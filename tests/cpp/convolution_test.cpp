@@ -26,7 +26,8 @@ class Digits : public ::testing::Test {
   Sequences sequences{
       8, 2, {.max_rollback = 2, .conv_width = 3, .num_state_rows = 12, .state_interval = 2}};
   Array weight = array_of(DType::kFloat32, {3, 1}, {1, 10, 100});
-  Array state{DType::kFloat32, {12, 1}};
+  Array memory{DType::kFloat32, {12, 1}};
+  View state = memory.slice(0, 0, 12);
 };
 
 TEST_F(Digits, TheLastTapTakesTheCurrentToken) {
@@ -86,11 +87,11 @@ TEST_F(Digits, PadRowsAndDummyStepsTouchNoState) {
   pad(step, 4, 3);
   EXPECT_EQ(run(step, {1, 2, kNaN, kNaN}), (Values{100, 210, 0, 0}));
 
-  const std::vector<std::byte> before = state.snapshot();
+  const std::vector<std::byte> before = memory.snapshot();
   Step dummy = sequences.extend(indices({}), indices({}));
   pad(dummy, 2, 2);
   EXPECT_EQ(run(dummy, {9, 9}), (Values{0, 0}));
-  EXPECT_EQ(state.snapshot(), before);
+  EXPECT_EQ(memory.snapshot(), before);
   EXPECT_EQ(feed(id, {3}), Values{321});
 }
 
@@ -118,14 +119,14 @@ TEST_F(Digits, RefusesWhatItCannotServeAndWritesNothing) {
   const auto refused = [&](const ConvolutionState& given, std::string_view words) {
     return refuses([&] { convolve(x, weight, batch, given, out); }, {words});
   };
-  const std::vector<std::byte> before = state.snapshot();
+  const std::vector<std::byte> before = memory.snapshot();
   EXPECT_TRUE(refused({}, "starts at position 2"));
   EXPECT_TRUE(refused({state, indices({-1, 1}, {1, 2})}, "reads[0][0] is -1"));
   EXPECT_TRUE(refused({state, indices({0, 12}, {1, 2})}, "reads[0][1] is 12"));
   EXPECT_TRUE(refused({state, indices({0}, {1, 1})}, "reads has shape [1, 1]"));
   EXPECT_TRUE(refused({state, reads, indices({0, 12})}, "writes[1] is 12"));
-  EXPECT_TRUE(refused({Array(DType::kFloat16, {12, 1}), reads}, "state is float16"));
-  EXPECT_TRUE(refused({x, reads}, "overlaps"));
+  EXPECT_TRUE(refused({View(state.data, DType::kFloat16, {12, 1}), reads}, "state is float16"));
+  EXPECT_TRUE(refused({x.slice(0, 0, 2), reads}, "overlaps"));
   EXPECT_TRUE(refuses([&] { convolve(x, weight, batch, {state, reads}, x); }, {"out overlaps x"}));
   EXPECT_TRUE(refuses(
       [&] {
@@ -137,7 +138,7 @@ TEST_F(Digits, RefusesWhatItCannotServeAndWritesNothing) {
   EXPECT_TRUE(refuses([&] { convolve(x, weight.slice(0, 0, 2), step, state, out); },
                       {"2 taps", "conv_width of 3"}));
   EXPECT_TRUE(refuses([&] { convolve(x, weight, step, {}, out); }, {"state is required"}));
-  EXPECT_EQ(state.snapshot(), before);
+  EXPECT_EQ(memory.snapshot(), before);
   EXPECT_TRUE(std::isnan(get(out, {0, 0})));
 }
 
@@ -205,7 +206,7 @@ TEST(Convolution, ThreadsSaveWholeRowsAndTheLastWriteStays) {
   for (int64_t token = 0; token < 64; ++token) writes[token] = token % 2;
   const Array lengths = indices({64});
   convolve(x, x.slice(0, 0, 3), {.q_lens = lengths, .kv_lens = lengths},
-           {.rows = state, .writes = writes}, Array(DType::kFloat32, {64, 1100}));
+           {.rows = state.slice(0, 0, 2), .writes = writes}, Array(DType::kFloat32, {64, 1100}));
   EXPECT_EQ(elements(state), elements(x.slice(0, 62, 64)));
 }
 
