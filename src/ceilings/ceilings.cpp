@@ -18,6 +18,7 @@ constexpr int64_t kStepsPerTask = 16384;
 constexpr int64_t kMultiplyTasksPerThread = 64;
 constexpr int64_t kReadTasksPerThread = 64;
 constexpr int kMaxStreams = 64;
+constexpr float kFactor = 0x1p-30F;  // The sums neither overflow nor turn subnormal.
 
 template <class Task>
 double seconds_of(int64_t num_tasks, const Task& task) {
@@ -37,7 +38,7 @@ double measure_peak(bool pairs) {
   if (probe.operations_per_step == 0) return 0;
   const int64_t num_tasks = kMultiplyTasksPerThread * num_threads();
   const double seconds =
-      seconds_of(num_tasks, [&](int64_t /*index*/) { return probe.run(kStepsPerTask, 0.5F); });
+      seconds_of(num_tasks, [&](int64_t /*index*/) { return probe.run(kStepsPerTask, kFactor); });
   return static_cast<double>(num_tasks * kStepsPerTask * probe.operations_per_step) / seconds;
 }
 

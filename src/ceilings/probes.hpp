@@ -29,7 +29,7 @@ float multiply_probe(int64_t steps, float factor) {
       if constexpr (Pairs && kHasPairs) {
         sum = dot_pairs(operand, operand, sum);
       } else {
-        sum = fma(sum, operand, operand);
+        sum = fma(sum, operand, sum);  // No product can be hoisted, and Arm needs no copy.
       }
     }
   }

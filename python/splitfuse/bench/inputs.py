@@ -127,7 +127,7 @@ def _captured(case: Case) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class Pages(NamedTuple):
-    count: int
+    num_pages: int
     #: int32 [requests, width]. Entries with no stored key are 0.
     table: Tensor
     #: int64: the slot of each row of `k`.

@@ -53,7 +53,7 @@ def _plan(case: Case, pages: Pages) -> tuple[sf.Batch, sf.Plan]:
     q_lens, kv_lens = torch.tensor(case.requests, dtype=torch.int32).T.contiguous()
     batch = sf.Batch(q_lens, kv_lens, pages.table)
     geometry = sf.CacheGeometry(
-        pages.count, case.page_size, case.kv_heads, case.head_dim, case.v_dim
+        pages.num_pages, case.page_size, case.kv_heads, case.head_dim, case.v_dim
     )
     return batch, sf.Plan(
         batch, geometry, case.q_heads, window=case.window, share_prefixes=case.share_prefixes
@@ -64,7 +64,7 @@ def _filled_cache(inputs: Inputs, pages: Pages) -> sf.KVCache:
     case = inputs.case
     if case.layout == "HND":
         cache = sf.KVCache(
-            pages.count,
+            pages.num_pages,
             case.page_size,
             case.kv_heads,
             case.head_dim,
@@ -73,7 +73,7 @@ def _filled_cache(inputs: Inputs, pages: Pages) -> sf.KVCache:
             values_in_keys=case.values_in_keys,
         )
     else:
-        cache = _tokens_first_cache(case, pages.count)
+        cache = _tokens_first_cache(case, pages.num_pages)
     cache.write(inputs.k, inputs.v, pages.slots)
     return cache
 

@@ -64,9 +64,10 @@ class Runner:
     def measure(self, workload: Workload) -> Result:
         case = workload.case
         self._progress("preparing")
+        peers: dict[str, Entrant] = {}
         if case.call == "plan":
             us = Entrant([ours.prepare_planning(case)])
-            result, peers = Result(workload.name, case.describe(), us.timing), {}
+            result = Result(workload.name, case.describe(), us.timing)
         else:
             result, us, peers = self._enter_all(workload)
         baselines = {

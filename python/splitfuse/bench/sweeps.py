@@ -34,7 +34,7 @@ def covering_sample(axes: tuple[Point, ...], count: int, seed: int) -> list[Poin
     random.Random(seed).shuffle(grid)
     pairs = {point: set(itertools.combinations(enumerate(point), 2)) for point in grid}
     unmet = set().union(*pairs.values())
-    sample = []
+    sample: list[Point] = []
     while unmet or (pairs and len(sample) < count):
         best = max(pairs, key=lambda point: len(pairs[point] & unmet))
         unmet -= pairs.pop(best)

@@ -64,7 +64,9 @@ class Vllm:
         isa = self._backend._get_attn_isa(dtype, _BLOCK_SIZE, case.head_dim)
         pages = shuffled_pages(case, _BLOCK_SIZE)
         # Zeroed, because the kernel reads past the end of a request.
-        cache = torch.zeros(2, pages.count, case.kv_heads, _BLOCK_SIZE, case.head_dim, dtype=dtype)
+        cache = torch.zeros(
+            2, pages.num_pages, case.kv_heads, _BLOCK_SIZE, case.head_dim, dtype=dtype
+        )
         self._operators.cpu_attn_reshape_and_cache(inputs.k, inputs.v, *cache, pages.slots, isa)
 
         q_lens, kv_lens = torch.tensor(case.requests, dtype=torch.int32).T.contiguous()
@@ -106,7 +108,7 @@ class Vllm:
     def _prepare_latent(self, inputs: Inputs, copies: int) -> Run:
         case, q = inputs.case, inputs.q.to(inputs.k.dtype)
         pages = shuffled_pages(case, _LATENT_BLOCK_SIZE)
-        cache = q.new_zeros(pages.count, _LATENT_BLOCK_SIZE, case.head_dim)
+        cache = q.new_zeros(pages.num_pages, _LATENT_BLOCK_SIZE, case.head_dim)
         cache.view(-1, case.head_dim)[pages.slots] = inputs.k[:, 0]
         kv_lens = torch.tensor([kv_len for _, kv_len in case.requests], dtype=torch.int32)
         out = q.new_zeros(*q.shape[:2], case.v_dim)
