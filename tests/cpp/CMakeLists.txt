@@ -22,3 +22,15 @@ target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtes
 target_compile_options(splitfuse_tests PRIVATE $<IF:$<CONFIG:Release>,-O1,-O0>)
 
 add_test(NAME splitfuse_tests COMMAND splitfuse_tests --gtest_brief=1)
+
+# The program in the C++ manual is a test too.
+set(manual ${PROJECT_SOURCE_DIR}/docs/cpp-api.md)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${manual})
+file(READ ${manual} text)
+string(REGEX MATCH "```cpp\n([^`]*)```" block "${text}")
+file(CONFIGURE OUTPUT manual.cpp CONTENT "${CMAKE_MATCH_1}" @ONLY)
+add_executable(splitfuse_manual ${CMAKE_CURRENT_BINARY_DIR}/manual.cpp)
+target_link_libraries(splitfuse_manual PRIVATE splitfuse::splitfuse)
+add_test(NAME splitfuse_manual COMMAND splitfuse_manual)
+set_tests_properties(splitfuse_manual PROPERTIES
+  PASS_REGULAR_EXPRESSION "^3 keys: 2\n4 keys: 2.5\n5 keys: 3\n$")

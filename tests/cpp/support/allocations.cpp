@@ -13,10 +13,12 @@ namespace {
 
 std::atomic<int64_t> total_count = 0;
 std::atomic<int64_t> total_bytes = 0;
+std::atomic<int64_t> failing_number = -1;
 
-void record(size_t size) {
-  total_count.fetch_add(1, std::memory_order_relaxed);
+/// Returns whether the allocation is to succeed.
+bool record(size_t size) {
   total_bytes.fetch_add(static_cast<int64_t>(size), std::memory_order_relaxed);
+  return total_count.fetch_add(1, std::memory_order_relaxed) != failing_number;
 }
 
 }  // namespace
@@ -33,27 +35,23 @@ int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, siz
                                               void (*)(const volatile void*));
 [[maybe_unused]] static const int hooked = __sanitizer_install_malloc_and_free_hooks(
     [](const volatile void*, size_t size) { record(size); }, [](const volatile void*) {});
+// LLVM's OpenMP runtime never frees what it takes for a thread that calls into it.
+const char* __lsan_default_suppressions() { return "leak:libomp.so"; }
 #else
 void* __libc_malloc(size_t);
 void* __libc_calloc(size_t, size_t);
 void* __libc_realloc(void*, size_t);
 void* __libc_memalign(size_t, size_t);
 
-void* malloc(size_t size) noexcept {
-  record(size);
-  return __libc_malloc(size);
-}
+void* malloc(size_t size) noexcept { return record(size) ? __libc_malloc(size) : nullptr; }
 void* calloc(size_t count, size_t size) noexcept {
-  record(count * size);
-  return __libc_calloc(count, size);
+  return record(count * size) ? __libc_calloc(count, size) : nullptr;
 }
 void* realloc(void* old, size_t size) noexcept {
-  record(size);
-  return __libc_realloc(old, size);
+  return record(size) ? __libc_realloc(old, size) : nullptr;
 }
 void* memalign(size_t alignment, size_t size) noexcept {
-  record(size);
-  return __libc_memalign(alignment, size);
+  return record(size) ? __libc_memalign(alignment, size) : nullptr;
 }
 void* aligned_alloc(size_t alignment, size_t size) noexcept { return memalign(alignment, size); }
 int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
@@ -67,6 +65,8 @@ int posix_memalign(void** memory, size_t alignment, size_t size) noexcept {
 namespace splitfuse::test {
 
 Allocations allocations() { return {total_count, total_bytes}; }
+
+void fail_allocation(int64_t skipped) { failing_number = skipped < 0 ? -1 : total_count + skipped; }
 
 int64_t resident_bytes() {
   int64_t size = 0;

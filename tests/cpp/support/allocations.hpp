@@ -12,6 +12,9 @@ struct Allocations {
 };
 Allocations allocations();
 
+/// Makes one allocation fail, after `skipped` others; -1 calls that off. Not under a sanitizer.
+void fail_allocation(int64_t skipped);
+
 /// The process's resident memory.
 int64_t resident_bytes();
 

@@ -125,7 +125,7 @@ class Request {
     int64_t row = key + (batch_.kv_offsets ? entry(batch_.kv_offsets, index_) : 0);
     int64_t page = index_;
     if (batch_.page_table) {
-      if (row / page_size >= batch_.page_table.shape[1]) return;
+      if (row >= page_size * batch_.page_table.shape[1]) return;
       page = get_integer(batch_.page_table, {index_, row / page_size});
       row %= page_size;
     } else if (call_.keys.rank == 3) {

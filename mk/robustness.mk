@@ -1,0 +1,72 @@
+# The C++ tests under other compilers, sanitizers and CPUs, and the fuzzer. No Python is needed.
+
+.PHONY: test-robustness test-clang test-sanitizers test-threads test-aarch64 test-without-avx2 \
+	test-fuzz fuzz sanitized-build cpp-test-tools clang-test-tools
+
+FUZZ_SECONDS ?= 1200
+
+CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_TESTS=ON
+RUN_TESTS := tests/cpp/splitfuse_tests --gtest_brief=1
+# A sanitizer ends the process where an allocation would fail, and an emulator needs an hour for
+# the long request.
+LIGHT_TESTS := --gtest_filter='-OutOfMemory.*:LongRequest.*'
+# Old sanitizer runtimes crash at random where the kernel randomises addresses widely.
+FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
+export LSAN_OPTIONS ?= print_suppressions=0
+SANITIZER_FLAGS := -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-recover=all \
+	-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp
+FUZZER := $(FIXED_ADDRESSES) build/sanitizers/tests/cpp/fuzz/splitfuse_fuzzer \
+	-max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/sanitizers/
+
+test-robustness: test-sanitizers test-fuzz test-threads test-aarch64 test-without-avx2 ## Clang, sanitizers, fuzzer, other CPUs
+
+cpp-test-tools:
+	@$(APT_INSTALL) g++ cmake ninja-build libgtest-dev
+
+clang-test-tools: cpp-test-tools
+	@$(APT_INSTALL) clang libomp-dev libclang-rt-dev
+
+# Not a part of test-robustness, whose sanitizer builds are Clang's too.
+test-clang: clang-test-tools ## The C++ tests in a release build by Clang
+	$(CONFIGURE_TESTS) -B build/clang -DCMAKE_CXX_COMPILER=clang++
+	cmake --build build/clang --target splitfuse_tests
+	build/clang/$(RUN_TESTS)
+
+sanitized-build: clang-test-tools
+	$(CONFIGURE_TESTS) -B build/sanitizers -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)'
+	cmake --build build/sanitizers --target splitfuse_tests splitfuse_fuzzer
+
+test-sanitizers: sanitized-build ## The C++ tests by Clang, under ASan and UBSan
+	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_TESTS) $(LIGHT_TESTS)
+
+test-fuzz: sanitized-build ## A short seeded run of the fuzzer
+	$(FUZZER) -seed=1 -runs=3000 -verbosity=0
+
+fuzz: sanitized-build ## Fuzz for FUZZ_SECONDS, keeping the corpus in build/corpus
+	mkdir -p build/corpus
+	$(FUZZER) -max_total_time=$(FUZZ_SECONDS) build/corpus
+
+test-threads: clang-test-tools ## The concurrency tests under TSan
+	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
+		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
+		-DSPLITFUSE_TEST_FILES="$$(grep -l '^TEST(Concurrency' tests/cpp/*.cpp | xargs realpath | paste -sd ';')"
+	cmake --build build/threads --target splitfuse_tests
+	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency*'
+
+test-aarch64: cpp-test-tools ## The C++ tests on NEON, under QEMU
+	@$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user googletest
+	$(CONFIGURE_TESTS) -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
+		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O2 -Wno-psabi' \
+		-DSPLITFUSE_GOOGLETEST_SOURCE=/usr/src/googletest
+	cmake --build build/aarch64 --target splitfuse_tests
+	SPLITFUSE_TEST_SCALE=0.1 qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
+		build/aarch64/$(RUN_TESTS) $(LIGHT_TESTS)
+
+# The ordinary build, on a CPU that has nothing beyond SSE3.
+test-without-avx2: cpp-test-tools ## The C++ tests on the oldest x86-64, under QEMU
+	@$(APT_INSTALL) qemu-user
+	$(CONFIGURE_TESTS) -B $(BUILD)
+	cmake --build $(BUILD) --target splitfuse_tests
+	SPLITFUSE_TEST_SCALE=0.05 qemu-x86_64 -cpu qemu64 $(BUILD)/$(RUN_TESTS) $(LIGHT_TESTS)
