@@ -54,6 +54,11 @@ foreach(target IN LISTS targets)
   target_compile_options(splitfuse_${target} PRIVATE
     -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
     $<$<CONFIG:Release>:-O2>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND target MATCHES "^avx")
+    # GCC would park loop counters in vector registers, where they queue behind the products.
+    target_compile_options(splitfuse_${target} PRIVATE
+      -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
+  endif()
   target_include_directories(splitfuse_${target} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
   set_target_properties(splitfuse_${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)

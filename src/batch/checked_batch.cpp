@@ -60,6 +60,8 @@ void read_pages(const Indices& table, int64_t number, const CacheGeometry& geome
                 Request& request, std::vector<int32_t>& pages) {
   const KeyRange cached = request.visible & KeyRange{0, request.keys.num_cached()};
   if (cached.empty()) return;
+  require(geometry.page_size != 0, "kv_lens[{}] is {}, but the cache's page_size is 0", number,
+          request.keys.kv_len);
   const int64_t begin = (request.offset + cached.lo) / geometry.page_size;
   const int64_t end = ceil_div(request.offset + cached.hi, geometry.page_size);
   require(end <= table.size(1),

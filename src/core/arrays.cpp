@@ -53,6 +53,23 @@ bool interleave(const Footprint& a, const Footprint& b, int64_t period) {
   return a.span(period) <= phase && phase + b.span(period) <= period;
 }
 
+bool lie_apart(Footprint a, Footprint b) {
+  for (int axis = 0; axis < ConstView::kMaxRank; ++axis) {
+    if (a.first + a.span() <= b.first || b.first + b.span() <= a.first) return true;
+    const auto separates = [&](Footprint::Axis along) { return interleave(a, b, along.stride); };
+    if (std::ranges::any_of(a.axes, separates) || std::ranges::any_of(b.axes, separates)) {
+      return true;
+    }
+    // If both stay within one step of a common widest axis (a padded page), one step decides.
+    const int64_t stride = a.axes[axis].stride;
+    if (stride != b.axes[axis].stride) return false;
+    a.axes[axis] = b.axes[axis] = {};
+    const int64_t end = std::max(a.first + a.span(), b.first + b.span());
+    if (end - std::min(a.first, b.first) > stride) return false;
+  }
+  return false;
+}
+
 std::string describe(std::initializer_list<int64_t> sizes) {
   std::string text;
   for (const int64_t size : sizes) {
@@ -137,11 +154,7 @@ void require_writable(std::string_view name, const ConstView& view) {
 void require_apart(std::string_view output_name, const ConstView& output,
                    std::string_view input_name, const ConstView& input) {
   if (is_empty(output) || is_empty(input)) return;
-  const Footprint a(output);
-  const Footprint b(input);
-  if (a.first + a.span() <= b.first || b.first + b.span() <= a.first) return;
-  const auto separates = [&](Footprint::Axis axis) { return interleave(a, b, axis.stride); };
-  require(std::ranges::any_of(a.axes, separates) || std::ranges::any_of(b.axes, separates),
+  require(lie_apart(Footprint(output), Footprint(input)),
           "{} overlaps {} in memory, but must lie apart from it", output_name, input_name);
 }
 

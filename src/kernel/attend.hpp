@@ -13,9 +13,11 @@
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
 #include "kernel/matrix.hpp"
+#include "kernel/prefetcher.hpp"
 #include "kernel/quarantine.hpp"
 #include "kernel/score_rules.hpp"
 #include "kernel/streaming.hpp"
+#include "kernel/tile_walk.hpp"
 #include "kernel/workspace.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -33,9 +35,13 @@ class Attention {
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, Kernel::kMaxWidth))) {}
 
   void run() {
+    const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
+    prefetcher_.start({.keys = whole.current()}, 1).leap(1);  // Arrives while the queries load.
     start_blocks();
-    for (TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys()); walk.advance();) {
-      attend_tile(walk.current(), walk.next());
+    TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
+    for (KeyTile tile; !walk.done(); walk.advance()) {
+      tile.locate(walk.current());
+      attend_tile(tile, walk.ahead(Kernel::kReadsValuesLate));
     }
     for (int index = 0; index < item_.num_heads * blocks_per_head_; ++index) {
       const Block& block = work_.blocks[index];
@@ -64,14 +70,14 @@ class Attention {
     }
   }
 
-  void attend_tile(KeyTile& tile, const KeyTile& next) {
+  void attend_tile(KeyTile& tile, const Ahead& ahead) {
     const bool is_sinks = tile.segment->is_sinks;
     quarantine_.clear();
     if (!is_sinks && (!seen_by_all_.contains(tile.keys) || rules_.may_hide(tile))) {
       quarantine_.take_from(tile);
     }
     rules_.prepare(tile);
-    kernel_.begin_tile(tile, next, static_cast<int>(ceil_div(item_.num_rows, kLanes)));
+    kernel_.begin_tile(tile, item_.num_rows, prefetcher_, ahead);
 
     Block* const first = work_.blocks + (tile.head - item_.first_head) * blocks_per_head_;
     for (Block* block = first; block != first + blocks_per_head_; ++block) {
@@ -103,6 +109,7 @@ class Attention {
   ItemRows rows_;
   ScoreRules rules_;
   Quarantine quarantine_;
+  Prefetcher prefetcher_;
   int blocks_per_head_;
   KeyRange seen_by_any_;
   KeyRange seen_by_all_{0, INT32_MAX};

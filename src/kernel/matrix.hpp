@@ -12,6 +12,7 @@
 #include "kernel/key_tile.hpp"
 #include "kernel/packing.hpp"
 #include "kernel/prefetcher.hpp"
+#include "kernel/products.hpp"
 #include "kernel/softmax.hpp"
 #include "kernel/workspace.hpp"
 #include "simd/simd.hpp"
@@ -27,7 +28,7 @@ SPLITFUSE_INLINE void multiply(Floats (&sums)[Columns][Vectors], const float* ro
   do {
     SPLITFUSE_UNROLL
     for (int column = 0; column < Columns; ++column) {
-      const Floats scalar = as<Floats>(splat(load<int32_t>(scalars + column * ColumnStride)));
+      const Floats scalar = load_word(scalars + column * ColumnStride);
       SPLITFUSE_UNROLL
       for (int vector = 0; vector < Vectors; ++vector) {
         Floats& sum = sums[column][vector];
@@ -42,17 +43,12 @@ SPLITFUSE_INLINE void multiply(Floats (&sums)[Columns][Vectors], const float* ro
 class MatrixKernel {
  public:
   static constexpr int kMaxWidth = 2 * kLanes;
+  static constexpr bool kReadsValuesLate = false;
 
-  /// `num_rows` are those of the whole span, so that the tiles follow from the request alone.
-  MatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
-      : work_(work),
-        depth_(call, keys_in_pairs(call)),
-        value_pairs_(values_in_pairs(call)),
-        value_dim_(call.value_dim),
-        tile_keys_(num_rows <= kRowStep ? 32 : kMaxTileKeys),
-        factor_(call.scale * kLog2E) {}
+  MatrixKernel(const Call& call, const Workspace& work, int64_t /*num_rows*/)
+      : call_(call), work_(work), depth_(call, keys_in_pairs(call)), factor_(call.scale * kLog2E) {}
 
-  [[nodiscard]] int tile_keys() const { return tile_keys_; }
+  [[nodiscard]] static int tile_keys() { return kMaxTileKeys; }
   [[nodiscard]] const Depth& depth() const { return depth_; }
   [[nodiscard]] static int64_t row_stride() { return 1; }
   [[nodiscard]] static int64_t channel_stride(const Block& block) { return block.width; }
@@ -79,15 +75,16 @@ class MatrixKernel {
     return work_.staging;
   }
 
-  void begin_tile(const KeyTile& tile, const KeyTile& next, int num_vectors) {
-    pack_keys(tile, depth_, work_.packed_keys);
-    if (value_pairs_) {
-      pack_values<kHasPairs>(tile, work_.packed_values);
-    } else {
-      pack_values<false>(tile, work_.packed_values);
-    }
-    const int calls = tile.padded_size() * depth_.stride / kLine + work_.value_words;
-    prefetcher_.start(next, calls * num_vectors / kAccumulators);
+  void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
+    value_pairs_ = values_in_pairs(call_, tile);
+    const int64_t per_key = depth_.stride + work_.value_words / (value_pairs_ ? 2 : 1);
+    const int64_t rounds =
+        ceil_div(num_rows, kLanes) * tile.padded_size() * per_key / kAccumulators;
+    ahead_ = prefetcher.start(ahead, rounds + packing_rounds(tile, depth_));
+    pack_keys(tile, depth_, work_.packed_keys, ahead_);
+    with_values(tile, value_pairs_, [&](auto pairs, auto decode) {
+      pack_values<pairs>(tile, decode, work_.packed_values);
+    });
   }
 
   template <class S>
@@ -103,33 +100,16 @@ class MatrixKernel {
   }
 
  private:
-  /// Only where nothing is rounded: an outlier channel would magnify the error.
-  static bool keys_in_pairs(const Call& call) {
-    const auto is_exact = [](const Plane& keys) {
-      return !keys || keys.dtype == DType::kBFloat16 ||
-             (keys.dtype == DType::kInt8 && keys.channel_scale == nullptr);
-    };
-    return kHasPairs && call.q.dtype == DType::kBFloat16 && is_exact(call.cache.keys) &&
-           is_exact(call.sinks.keys) && is_exact(call.fresh.keys);
-  }
-
-  /// Rounding the weights costs a row about 2e-3. Short rows cancel too often by chance for that.
-  static bool values_in_pairs(const Call& call) {
-    const DType dtype = call.cache.values.dtype;
-    return kHasPairs && call.value_dim >= 32 &&
-           (dtype == DType::kBFloat16 || dtype == DType::kInt8);
-  }
-
   template <class S, bool Pairs>
   [[gnu::noinline]] void score_with(const Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kKeys = kKeyStep<S>;
     const bool is_scaled = static_cast<bool>(tile.source().key_scale);
     for (int first = keys.lo; first < keys.hi; first += kKeys) {
+      ahead_.leap(depth_.stride);
       Floats sums[kKeys][S::kVectorsPerKey] = {};
       const float* line = work_.packed_keys + key_offset(depth_, first, 0);
       int word = 0;
       do {
-        prefetcher_.step();
         multiply<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
                                   std::min(kLine, depth_.num_words - word));
         line += kPanel * kLine;
@@ -155,15 +135,15 @@ class MatrixKernel {
   [[gnu::noinline]] void accumulate_with(Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kChannels = kKeyStep<S>;
     constexpr int kKeysPerStep = Pairs ? 2 : 1;
-    softmax<S, Pairs>(block, work_.scores, keys, work_.weights);
+    softmax<S, Pairs, kKeyStep<S>>(block, tile, keys, work_);
     const int first = keys.lo / kKeysPerStep;
     const int steps = (keys.hi - keys.lo) / kKeysPerStep;
     const int tile_steps = tile.padded_size() / kKeysPerStep;
     float* output = block.outputs;
-    for (int channel = 0; channel < value_dim_; channel += kChannels) {
-      prefetcher_.step();
+    for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
       // A tile is summed from zero, which keeps rounding from piling up over a long request.
       Floats sums[kChannels][S::kVectorsPerKey] = {};
+      ahead_.leap(steps);
       multiply<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth,
                                  work_.packed_values + value_offset(tile_steps, first, channel),
                                  steps);
@@ -177,13 +157,13 @@ class MatrixKernel {
     }
   }
 
+  const Call& call_;
   Workspace work_;
   Depth depth_;
-  bool value_pairs_;
-  int value_dim_;
-  int tile_keys_;
   float factor_;
-  Prefetcher prefetcher_;
+  // Of the current tile.
+  bool value_pairs_ = false;
+  Prefetcher::Cursor ahead_;
 };
 
 SPLITFUSE_TARGET_END

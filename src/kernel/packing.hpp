@@ -1,7 +1,8 @@
 #pragma once
 
-// Copies a tile into the order in which the matrix kernel reads it, as floats or as pairs.
+// Copies a tile into the order in which a kernel reads it, as floats or as pairs.
 // Pages, strides, element types and odd sizes end here, and every stride after it is a constant.
+// Dynamic int8 scales are left to the scores and the weights, so packing never rounds.
 //
 //     keys:    [panel of keys][line of the depth][key in the panel][16 words]
 //     values:  [panel of channels][key, or pair of keys][channel in the panel]
@@ -9,11 +10,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/arithmetic.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
+#include "kernel/prefetcher.hpp"
 #include "kernel/rows.hpp"
 #include "simd/simd.hpp"
 
@@ -33,92 +34,83 @@ SPLITFUSE_INLINE int64_t value_offset(uint32_t steps, uint32_t step, uint32_t ch
   return (channel / kPanel * steps + step) * kPanel + channel % kPanel;
 }
 
-/// Writes the words [begin, end) of each key: read(row, word within the part) gives a vector of
-/// them.
+/// Packing a tile's keys counts as this many rounds for the prefetcher: one per four vectors.
+inline int64_t packing_rounds(const KeyTile& tile, const Depth& depth) {
+  return int64_t{tile.padded_size()} * depth.stride / (4 * kLanes);
+}
+
+/// Packs one part of the keys into the words [begin, end), padded with finite numbers: the queries
+/// have zeros there. read(row, word[, dim]) gives a vector of the part's words, like a `Decoder`.
 template <class Read>
-SPLITFUSE_INLINE void pack_key_words(const KeyTile::Rows& rows, int num_keys, Depth depth,
-                                     int begin, int end, float* packed, const Read& read) {
-  for (int first = 0; first < num_keys; first += kPanel) {
-    for (int word = begin; word < end; word += kLanes) {
-      float* target = packed + key_offset(depth, first, word);
-      for (int key = 0; key < kPanel; ++key) {
-        store(target + key * kLine, read(rows[first + key], word - begin));
-      }
-    }
-  }
-}
-
-/// One part of the keys, padded with finite numbers: the queries have zeros there.
-inline void pack_key_part(const KeyTile& tile, const Plane& plane, const KeyTile::Rows& rows,
-                          const Depth& depth, int begin, int end, float* packed) {
-  const int64_t dim = plane.dim;
-  const auto pack = [&](const auto& read) {
-    pack_key_words(rows, tile.padded_size(), depth, begin, end, packed, read);
-  };
-  if (!depth.pairs) {
-    with_decoder(plane, tile.head, [&](auto decode) {
-      pack([=](const std::byte* row, int word) {
-        return word < dim ? decode(row, word, dim) : Floats{};
-      });
-    });
-  } else if constexpr (kHasPairs) {
-    if (plane.dtype == DType::kBFloat16) {
-      pack([=](const std::byte* row, int word) {
-        return load_first(row + word * 4, dim * 2 - word * 4);
-      });
-    } else {  // int8, which bfloat16 holds exactly.
-      pack([=](const std::byte* row, int word) {
-        const Decoder<int8_t> decode;
-        const int second = 2 * word + kLanes;
-        return round_in_order(decode(row, 2 * word, dim),
-                              second < dim ? decode(row, second, dim) : Floats{});
-      });
-    }
-  }
-}
-
-/// Dynamic key scales are left for the scores.
-inline void pack_keys(const KeyTile& tile, const Depth& depth, float* packed) {
-  const KeySource& source = tile.source();
-  const int split = source.rope ? depth.rope_word : depth.num_words;
-  pack_key_part(tile, source.keys, tile.key_rows, depth, 0, split, packed);
-  if (source.rope) {
-    pack_key_part(tile, source.rope, tile.rope_rows, depth, split, depth.num_words, packed);
-  }
-}
-
-template <bool Pairs>
-void pack_values(const KeyTile& tile, float* packed) {
-  const Plane& values = tile.source().values;
-  const bool is_scaled = static_cast<bool>(tile.source().value_scale);
-  const int dim = values.dim;
-  const int steps = tile.padded_size() / (Pairs ? 2 : 1);
-  const std::byte* const* rows = tile.value_rows;
-  with_decoder(values, tile.head, [&](auto decode) {
-    using Element = typename decltype(decode)::Element;
-    const auto read = [&](int key, int channel) {
-      const Floats value = channel < dim ? decode(rows[key], channel, dim) : Floats{};
-      return std::is_same_v<Element, int8_t> && is_scaled ? value * tile.value_scales[key] : value;
-    };
-    // Sixteen keys at a time, so that their lines are used up before the next ones come in.
-    constexpr int kGroup = kKeyPadding / (Pairs ? 2 : 1);
-    for (int first = 0; first < steps; first += kGroup) {
-      for (int channel = 0; channel < round_up(dim, kPanel); channel += kLanes) {
-        float* target = packed + value_offset(steps, first, channel);
-        for (int step = first; step < first + kGroup; ++step, target += kPanel) {
-          if constexpr (!Pairs) {
-            store(target, read(step, channel));
-          } else if (std::is_same_v<Element, BFloat16> && channel + kLanes <= dim) {
-            store(target,
-                  load_pairs(reinterpret_cast<const BFloat16*>(rows[2 * step]) + channel,
-                             reinterpret_cast<const BFloat16*>(rows[2 * step + 1]) + channel));
-          } else {
-            store(target, round_to_pairs(read(2 * step, channel), read(2 * step + 1, channel)));
-          }
+[[gnu::noinline]] void pack_key_words(const KeyTile& tile, const KeyTile::Rows& rows, int dim,
+                                      Depth depth, int begin, int end, Read read, float* packed,
+                                      Prefetcher::Cursor& cursor) {
+  Prefetcher::Cursor ahead = cursor;
+  for (int first = 0; first < tile.padded_size(); first += kPanel) {
+    for (int word = 0; word < end - begin; word += kLanes) {
+      float* target = packed + key_offset(depth, first, begin + word);
+      if ((word + kLanes) * (depth.pairs ? 2 : 1) <= dim) {
+        SPLITFUSE_UNROLL
+        for (int key = 0; key < kPanel; ++key) {
+          if (key % 4 == 0) ahead.step();
+          store(target + key * kLine, read(rows[first + key], word));
         }
+        continue;
+      }
+      for (int key = 0; key < kPanel; ++key) {
+        store(target + key * kLine,
+              word < depth.words_of(dim) ? read(rows[first + key], word, dim) : Floats{});
       }
     }
-  });
+  }
+  cursor = ahead;
+}
+
+inline void pack_keys(const KeyTile& tile, const Depth& depth, float* packed,
+                      Prefetcher::Cursor& ahead) {
+  const auto pack_part = [&](const Plane& plane, const KeyTile::Rows& rows, int begin, int end) {
+    const auto pack = [&](auto read) {
+      pack_key_words(tile, rows, plane.dim, depth, begin, end, read, packed, ahead);
+    };
+    if constexpr (kHasPairs) {
+      if (depth.pairs && plane.dtype == DType::kInt8) return pack(PairDecoder<int8_t>());
+      if (depth.pairs) return pack(PairDecoder<BFloat16>());
+    }
+    with_decoder(plane, tile.head, pack);
+  };
+  const KeySource& source = tile.source();
+  pack_part(source.keys, tile.key_rows, 0, source.rope ? depth.rope_word : depth.stride);
+  if (source.rope) pack_part(source.rope, tile.rope_rows, depth.rope_word, depth.stride);
+}
+
+/// As floats or, for a `decode` of bfloat16 or plain int8, as pairs.
+template <bool Pairs, class Decode>
+[[gnu::noinline]] void pack_values(const KeyTile& tile, Decode decode, float* packed) {
+  constexpr int kKeys = Pairs ? 2 : 1;
+  constexpr int kGroup = kKeyPadding / kKeys;  // Their lines are used up before the next come in.
+  const int dim = tile.source().values.dim;
+  const int steps = tile.padded_size() / kKeys;
+  for (int first = 0; first < steps; first += kGroup) {
+    const std::byte* const* rows = tile.value_rows + first * kKeys;
+    for (int channel = 0; channel < round_up(dim, kPanel); channel += kLanes) {
+      float* target = packed + value_offset(steps, first, channel);
+      if (channel + kLanes <= dim) {
+        SPLITFUSE_UNROLL
+        for (int step = 0; step < kGroup; ++step) {
+          Floats value[1];
+          load_values<Pairs>(decode, rows + step * kKeys, 1, channel, value);
+          store(target + step * kPanel, value[0]);
+        }
+        continue;
+      }
+      for (int step = 0; step < kGroup; ++step) {
+        Floats value = channel < dim ? decode(rows[step * kKeys], channel, dim) : Floats{};
+        if constexpr (Pairs)
+          value = round_to_pairs(value, decode(rows[step * 2 + 1], channel, dim));
+        store(target + step * kPanel, value);
+      }
+    }
+  }
 }
 
 /// target[column][row] = source[row][column], for sizes that are whole vectors.

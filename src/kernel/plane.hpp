@@ -23,6 +23,10 @@ struct Plane {
 
   explicit operator bool() const { return dim != 0; }
 
+  [[nodiscard]] int64_t row_bytes() const {
+    return int64_t{dim} * (dtype == DType::kFloat32 ? 4 : dtype == DType::kInt8 ? 1 : 2);
+  }
+
   [[nodiscard]] const std::byte* at(int64_t page, int64_t head, int64_t row) const {
     return data + (page * page_stride + head * head_stride + row * row_stride);
   }

@@ -1,5 +1,10 @@
 #pragma once
 
+// Fetches the next keys and values while the current ones are multiplied.
+//
+// A core can have only a few dozen lines on their way, so they must be asked for evenly, between
+// the products, or memory and arithmetic take turns. Asking in address order gains another tenth.
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,48 +15,90 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Fetches a tile in even portions while the one before it is multiplied.
+/// Lists a region as bursts of four cache lines.
 class Prefetcher {
- public:
-  /// `step` will be called about `num_steps` times.
-  void start(const KeyTile& tile, int num_steps) {
-    const KeySource& source = tile.source();
-    tile_ = &tile;
-    key_bytes_ = bytes_of(source.keys);
-    rope_bytes_ = bytes_of(source.rope);
-    value_bytes_ = source.values.data == source.keys.data ? 0 : bytes_of(source.values);
-    key_ = 0;
-    due_ = 0;
-    per_step_ = (tile.size() << kFractionBits) / num_steps + 1;
-  }
+  static constexpr int64_t kBurst = 4 * kCacheLine;
+  static constexpr int kMaxBursts = 2048;   // More than a tile of common sizes has.
+  static constexpr int kFractionBits = 21;  // A position of 32 bits can never leave the list.
 
-  SPLITFUSE_INLINE void step() {
-    due_ += per_step_;
-    for (const int end = std::min(due_ >> kFractionBits, tile_->size()); key_ < end; ++key_) {
-      fetch(tile_->key_rows[key_], key_bytes_);
-      fetch(tile_->value_rows[key_], value_bytes_);
-      if (rope_bytes_ != 0) fetch(tile_->rope_rows[key_], rope_bytes_);
+ public:
+  /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
+  /// burst is cheaper than a branch.
+  class Cursor {
+   public:
+    SPLITFUSE_INLINE void step(uint32_t rounds = 1) {
+      const uintptr_t burst = bursts_[position_ >> kFractionBits];
+      SPLITFUSE_UNROLL
+      for (int64_t offset = 0; offset < kBurst; offset += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const void*>(burst + offset));  // NOLINT(*-int-to-ptr)
+      }
+      position_ += rounds * rate_;
     }
+
+    /// For more rounds than one burst may cover.
+    SPLITFUSE_INLINE void leap(uint32_t rounds) {
+      const uint32_t end = position_ + rounds * rate_;
+      for (uint32_t index = position_ >> kFractionBits; index < end >> kFractionBits; ++index) {
+        position_ = index << kFractionBits;
+        step();
+      }
+      position_ = end;
+    }
+
+   private:
+    friend Prefetcher;
+    const uintptr_t* bursts_ = nullptr;
+    uint32_t position_ = 0;
+    uint32_t rate_ = 0;
+  };
+
+  /// The cursor will have fetched them after `num_rounds` rounds, and must not go further.
+  Cursor start(const Ahead& ahead, int64_t num_rounds) {
+    count_ = 0;
+    bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
+    if (!ahead.values.keys.empty()) {
+      const KeySource& source = ahead.values.source();
+      if (source.values.data != source.keys.data) add(ahead.values, source.values);
+    }
+    if (!ahead.keys.keys.empty()) {
+      const KeySource& source = ahead.keys.source();
+      if (source.key_scale) add(ahead.keys, source.key_scale);
+      if (source.value_scale) add(ahead.keys, source.value_scale);
+      add(ahead.keys, source.keys);
+      if (source.rope) add(ahead.keys, source.rope);
+    }
+    Cursor cursor;
+    cursor.bursts_ = bursts_;
+    cursor.rate_ = static_cast<uint32_t>((int64_t{count_} << kFractionBits) / num_rounds);
+    return cursor;
   }
 
  private:
-  static constexpr int kFractionBits = 16;
-
-  static int64_t bytes_of(const Plane& plane) { return plane.dim * size_of(plane.dtype); }
-
-  SPLITFUSE_INLINE static void fetch(const std::byte* row, int64_t num_bytes) {
-    for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine) {
-      __builtin_prefetch(row + offset, 0, 2);
-    }
+  SPLITFUSE_INLINE void add(const Region& region, const Plane& plane) {
+    const int64_t row_bytes = plane.row_bytes();
+    // Several heads come in one stretch where they lie side by side.
+    const bool side_by_side =
+        plane.head_stride > 0 && plane.head_stride <= 2 * row_bytes + kCacheLine;
+    const int64_t key_bytes =
+        row_bytes + (side_by_side ? (region.num_heads - 1) * plane.head_stride : 0);
+    const bool is_dense = plane.row_stride >= 0 && plane.row_stride < key_bytes + kCacheLine;
+    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) {
+      const std::byte* first = plane.at(page, region.head, row);
+      if (is_dense) return add_stretch(first, key_bytes + (count - 1) * plane.row_stride);
+      for (int key = 0; key < count; ++key) add_stretch(first + key * plane.row_stride, key_bytes);
+    });
   }
 
-  const KeyTile* tile_ = nullptr;
-  int64_t key_bytes_ = 0;
-  int64_t rope_bytes_ = 0;
-  int64_t value_bytes_ = 0;
-  int key_ = 0;
-  int due_ = 0;
-  int per_step_ = 0;
+  SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
+    if (num_bytes <= kCacheLine) return __builtin_prefetch(first);
+    const auto count = static_cast<int>(
+        std::min<int64_t>((num_bytes + kBurst - 1) / kBurst, kMaxBursts - 1 - count_));
+    list_addresses(first, kBurst, count, bursts_ + count_);
+    count_ += count;
+  }
+
+  uintptr_t bursts_[kMaxBursts + kLanes];
+  int count_ = 0;
 };
 
 SPLITFUSE_TARGET_END

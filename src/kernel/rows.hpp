@@ -38,6 +38,22 @@ struct ScalingDecoder {
   }
 };
 
+/// Reads rows of bfloat16 or int8 as pairs of neighbouring channels.
+template <class T>
+struct PairDecoder {
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
+    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
+    if constexpr (std::is_same_v<T, BFloat16>) return load(first);
+    return pair_neighbours(widen(first), widen(first + kLanes));
+  }
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word, int64_t dim) const {
+    constexpr int64_t kPair = 2 * sizeof(T);
+    std::byte padded[sizeof(Floats)];
+    store(padded, load_first(row + word * kPair, dim * kPair / 2 - word * kPair));
+    return (*this)(padded, 0);
+  }
+};
+
 template <class Use>
 SPLITFUSE_INLINE void with_decoder(DType dtype, const Use& use) {
   if (dtype == DType::kBFloat16) return use(Decoder<BFloat16>());

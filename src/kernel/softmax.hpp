@@ -1,31 +1,33 @@
 #pragma once
 
+#include <algorithm>
+
 #include "kernel/block.hpp"
+#include "kernel/key_tile.hpp"
+#include "kernel/workspace.hpp"
 #include "simd/math.hpp"
 #include "simd/simd.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Folds a tile's scores into the block's running softmax and writes their weights: floats in the
-/// layout of the scores or, with `Pairs`, bfloat16 with two keys to a word. The sum is that of the
-/// weights as written, so their rounding cancels where the values agree.
-template <class S, bool Pairs>
-void softmax(Block& block, const float* scores, KeyRange keys, float* weights) {
+/// Raises the block's maxima to cover a tile's scores, and gives what to subtract from them.
+template <class S, int Batch>
+SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float* end,
+                                   Floats (&reference)[S::kVectorsPerKey]) {
   constexpr int kVectors = S::kVectorsPerKey;
-  constexpr int kStride = kVectors * kLanes;
-  const float* const begin = scores + keys.lo * S::kWidth;
-  const float* const end = scores + keys.hi * S::kWidth;
-
-  Floats largest[kVectors];
-  for (int vector = 0; vector < kVectors; ++vector) largest[vector] = block.max[vector];
-  for (const float* at = begin; at < end; at += kStride) {
+  Floats largest[Batch];
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Batch; ++index) largest[index] = block.max[index % kVectors];
+  for (const float* at = begin; at < end; at += Batch * kLanes) {
     SPLITFUSE_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) {
-      largest[vector] = max(load(at + vector * kLanes), largest[vector]);
+    for (int index = 0; index < Batch; ++index) {
+      largest[index] = max(load(at + index * kLanes), largest[index]);
     }
   }
-
-  Floats reference[kVectors];
+  SPLITFUSE_UNROLL
+  for (int index = Batch - 1; index >= kVectors; --index) {
+    largest[index - kVectors] = max(largest[index], largest[index - kVectors]);
+  }
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
     const Floats now = max_across<S::kWidth>(largest[vector]);
@@ -33,22 +35,53 @@ void softmax(Block& block, const float* scores, KeyRange keys, float* weights) {
     block.decay[vector] = exp2(block.max[vector] - reference[vector]);
     block.max[vector] = now;
   }
+}
 
-  constexpr int kStep = Pairs ? 2 : 1;
+/// Folds a tile's scores into the block's running softmax and writes their weights: floats in the
+/// layout of the scores or, with `Pairs`, bfloat16 with two vectors of keys paired lane by lane.
+/// `keys` are multiples of `KeyStep`. Dynamic int8 scales of the values go into the weights.
+template <class S, bool Pairs, int KeyStep>
+[[gnu::noinline]] void softmax(Block& block, const KeyTile& tile, KeyRange keys,
+                               const Workspace& work) {
+  const float* scores = work.scores;
+  const float* value_scales = tile.source().value_scale ? tile.value_scales : nullptr;
+  constexpr int kVectors = S::kVectorsPerKey;
+  constexpr int kBatch = std::min(KeyStep * S::kWidth / kLanes, kAccumulators / 2);
+  Floats reference[kVectors];
+  raise_maxima<S, kBatch>(block, scores + keys.lo * S::kWidth, scores + keys.hi * S::kWidth,
+                          reference);
+
   Floats sum[kVectors] = {};
-  float* target = weights + keys.lo * S::kWidth / kStep;
-  for (const float* at = begin; at < end; at += kStep * kStride, target += kStride) {
+  float* target = work.weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
+  for (int key = keys.lo; key < keys.hi; key += kBatch * kLanes / S::kWidth) {
+    Floats weight[kBatch];
     SPLITFUSE_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) {
-      Floats weight = exp2<Pairs>(load(at + vector * kLanes) - reference[vector]);
-      if constexpr (Pairs) {
-        const Floats second = exp2<true>(load(at + kStride + vector * kLanes) - reference[vector]);
-        weight = round_to_pairs(weight, second);
-        sum[vector] = dot_pairs(weight, as<Floats>(splat(0x3F803F80)), sum[vector]);  // (1, 1)
-      } else {
-        sum[vector] += weight;
+    for (int index = 0; index < kBatch; ++index) {
+      weight[index] = load(scores + key * S::kWidth + index * kLanes) - reference[index % kVectors];
+    }
+    exp2_each<Pairs>(weight);
+    if (!Pairs || value_scales != nullptr) {
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kBatch; ++index) sum[index % kVectors] += weight[index];
+    }
+    if (value_scales != nullptr) {
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kBatch; ++index) {
+        weight[index] *= S::by_key(value_scales + key + index * kLanes / S::kWidth);
       }
-      store(target + vector * kLanes, weight);
+    }
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      if constexpr (Pairs) {
+        if (index / kVectors % 2 == 1) continue;
+        weight[index] = round_to_pairs(weight[index], weight[index + kVectors]);
+        // With the sum of the weights as rounded, their rounding cancels where the values agree.
+        const auto ones = as<Floats>(splat(0x3F803F80));
+        Floats& total = sum[index % kVectors];
+        if (value_scales == nullptr) total = dot_pairs(weight[index], ones, total);
+      }
+      store(target, weight[index]);
+      target += kLanes;
     }
   }
   SPLITFUSE_UNROLL

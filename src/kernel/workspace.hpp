@@ -31,14 +31,4 @@ struct Workspace {
   int value_words;
 };
 
-/// sum + a * b, for floats or pairs.
-template <bool Pairs>
-SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
-  if constexpr (Pairs) {
-    return dot_pairs(a, b, sum);
-  } else {
-    return fma(a, b, sum);
-  }
-}
-
 SPLITFUSE_TARGET_END

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "splitfuse/limits.hpp"
 
@@ -33,17 +34,11 @@ void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& g
 class TokenAxes {
  public:
   TokenAxes(const ConstView& q, const CheckedBatch& batch) : q_(q) {
-    require_query_axes(q);
-    if (by_request()) {
-      require(q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len,
-              "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
-              batch.requests.size(), batch.max_q_len);
-    } else {
-      require(q.shape[0] >= batch.num_tokens, "q has {} rows, but q_lens has {} tokens", q.shape[0],
-              batch.num_tokens);
-    }
-    require(q.shape[0] <= limits::kMaxTokens && q.shape[by_request() ? 1 : 0] <= limits::kMaxTokens,
-            "q has shape {}, but may have at most {} tokens", q, limits::kMaxTokens);
+    require_query_axes(q, batch.num_tokens);
+    require(!by_request() ||
+                (q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len),
+            "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
+            batch.requests.size(), batch.max_q_len);
   }
 
   [[nodiscard]] bool by_request() const { return q_.rank == 4; }
@@ -209,12 +204,16 @@ void check_output(std::string_view name, const ConstView& output, const ConstVie
 
 }  // namespace
 
-void require_query_axes(const ConstView& q) {
+void require_query_axes(const ConstView& q, int64_t num_tokens) {
   require_valid("q", q);
   require(q.rank == 3 || q.rank == 4,
           "q has shape {}, but must be [tokens, q_heads, head_dim] or [requests, queries, "
           "q_heads, head_dim]",
           q);
+  const int64_t rows = checked_product("q", {q.shape[0], q.rank == 4 ? q.shape[1] : 1});
+  require(rows <= limits::kMaxTokens, "q has shape {}, but may have at most {} tokens", q,
+          limits::kMaxTokens);
+  require(rows >= num_tokens, "q has {} rows, but q_lens has {} tokens", rows, num_tokens);
 }
 
 Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q_heads,

@@ -9,8 +9,8 @@
 
 namespace splitfuse {
 
-/// `q` has one or two token axes, and then heads and channels.
-void require_query_axes(const ConstView& q);
+/// `q` has one or two token axes with room for these tokens, and then heads and channels.
+void require_query_axes(const ConstView& q, int64_t num_tokens);
 
 /// Checks the arguments of a run against its plan, and translates them for the kernels.
 /// The schedule and the partials are left for the caller to fill in.

@@ -161,7 +161,7 @@ std::vector<int64_t> Plan::work_costs() const {
 
 void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,
                const PlanOptions& plan_options, const RunOptions& run_options) {
-  require_query_axes(q);
+  require_query_axes(q, batch.num_tokens());  // Before planning for that many.
   PlanOptions options = plan_options;
   options.separate_new_kv |= run_options.new_keys || run_options.new_values;
   Plan(batch, cache, q.shape[q.rank - 2], options).run(q, cache, out, run_options);

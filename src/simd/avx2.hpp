@@ -16,12 +16,15 @@ inline constexpr int kAccumulators = 8;
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+SPLITFUSE_INLINE Floats load_quad(const void* source) {
+  return as<Floats>(_mm256_broadcastsi128_si256(load<__m128i>(source)));
+}
+
 /// The load fills both halves of the register, so one byte shuffle does the rest.
 SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
   const Bits order = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
                       0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
-  const __m256i both = _mm256_broadcastsi128_si256(load<__m128i>(source));
-  return as<Floats>(_mm256_shuffle_epi8(both, as<__m256i>(order)));
+  return as<Floats>(_mm256_shuffle_epi8(as<__m256i>(load_quad(source)), as<__m256i>(order)));
 }
 
 SPLITFUSE_INLINE Floats widen(const Float16* source) {

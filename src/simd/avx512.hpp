@@ -21,6 +21,10 @@ SPLITFUSE_INLINE __m512i load_halves(const void* source) {
   return _mm512_castsi256_si512(load<__m256i>(source));
 }
 
+SPLITFUSE_INLINE Floats load_quad(const void* source) {
+  return _mm512_broadcast_f32x4(load<__m128>(source));
+}
+
 SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
   return as<Floats>(
       _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, as<__m512i>(kIota << 16), load_halves(source)));
@@ -67,20 +71,48 @@ SPLITFUSE_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
   return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
 }
 
-/// Rounds two vectors to bfloat16, one after the other.
-SPLITFUSE_INLINE Floats round_in_order(Floats first, Floats second) {
-  return as<Floats>(_mm512_cvtne2ps_pbh(second, first));
-}
-
 /// Rounds two vectors to bfloat16, and pairs them lane by lane.
 SPLITFUSE_INLINE Floats round_to_pairs(Floats first, Floats second) {
   const auto order = as<__m512i>(kIota | (kIota + 16) << 16);
-  return as<Floats>(_mm512_permutexvar_epi16(order, as<__m512i>(round_in_order(first, second))));
+  return as<Floats>(
+      _mm512_permutexvar_epi16(order, as<__m512i>(_mm512_cvtne2ps_pbh(second, first))));
 }
 
-SPLITFUSE_INLINE Floats load_pairs(const BFloat16* first, const BFloat16* second) {
-  const auto order = as<__m512i>(kIota | (kIota + 32) << 16);
-  return as<Floats>(_mm512_permutex2var_epi16(load_halves(first), order, load_halves(second)));
+/// Of floats that bfloat16 holds exactly: pairs of neighbours, from one vector and then the other.
+SPLITFUSE_INLINE Floats pair_neighbours(Floats first, Floats second) {
+  const auto order = as<__m512i>((4 * kIota + 1) | (4 * kIota + 3) << 16);
+  return as<Floats>(_mm512_permutex2var_epi16(as<__m512i>(first), order, as<__m512i>(second)));
+}
+
+/// Each lane gets the 16-bit elements `low` and `high`, where those of `second` count from 32.
+SPLITFUSE_INLINE Floats pick_halves(__m512i first, __m512i second, Ints low, Ints high) {
+  return as<Floats>(_mm512_permutex2var_epi16(first, as<__m512i>(low | high << 16), second));
+}
+
+/// Pairs `Count` vectors of channels of two rows, channel by channel.
+template <int Count>
+SPLITFUSE_INLINE void load_pairs(const BFloat16* first, const BFloat16* second,
+                                 Floats (&pairs)[Count]) {
+  static_assert(Count == 1 || Count % 2 == 0);
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Count; ++index) {
+    const int at = index / 2 * 2 * kLanes;
+    const Ints low = kIota + index % 2 * kLanes;
+    pairs[index] =
+        pick_halves(Count == 1 ? load_halves(first) : load<__m512i>(first + at),
+                    Count == 1 ? load_halves(second) : load<__m512i>(second + at), low, low + 32);
+  }
+}
+
+template <int Count>
+SPLITFUSE_INLINE void load_pairs(const int8_t* first, const int8_t* second,
+                                 Floats (&pairs)[Count]) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Count; ++index) {
+    pairs[index] =
+        pick_halves(as<__m512i>(widen(first + index * kLanes)),
+                    as<__m512i>(widen(second + index * kLanes)), 2 * kIota + 1, 2 * kIota + 33);
+  }
 }
 #endif
 

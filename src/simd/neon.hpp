@@ -16,6 +16,8 @@ inline constexpr int kAccumulators = 16;
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
+SPLITFUSE_INLINE Floats load_quad(const void* source) { return load(source); }
+
 SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
   return as<Floats>(vshll_n_u16(load<uint16x4_t>(source), 16));
 }

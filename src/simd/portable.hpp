@@ -15,6 +15,9 @@ inline constexpr int kAccumulators = 8;
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 
+/// Four words, repeated across the vector.
+SPLITFUSE_INLINE Floats load_quad(const void* source) { return load(source); }
+
 SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
   return as<Floats>(__builtin_convertvector(load<Halves>(source), Bits) << 16);
 }

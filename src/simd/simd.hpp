@@ -27,9 +27,10 @@ inline constexpr bool kHasPairs = true;
 inline constexpr bool kHasPairs = false;
 // Never defined: they only let the branches that `kHasPairs` discards compile.
 Floats dot_pairs(Floats a, Floats b, Floats sum);
-Floats round_in_order(Floats first, Floats second);
+Floats pair_neighbours(Floats first, Floats second);
 Floats round_to_pairs(Floats first, Floats second);
-Floats load_pairs(const BFloat16* first, const BFloat16* second);
+template <class T, int Count>
+void load_pairs(const T* first, const T* second, Floats (&pairs)[Count]);
 #endif
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -38,6 +39,11 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 SPLITFUSE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 SPLITFUSE_INLINE Floats abs(Floats x) { return as<Floats>(as<Bits>(x) & 0x7FFFFFFF); }
+
+/// A float or a pair in every lane.
+SPLITFUSE_INLINE Floats load_word(const float* source) {
+  return as<Floats>(splat(load<int32_t>(source)));
+}
 
 // Conversions. `widen` reads kLanes elements as floats, and `narrow` writes them.
 
@@ -110,16 +116,14 @@ SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
-/// Lane i gets the sum of all the lanes of rows[i]. Overwrites `rows`.
-template <int Size = kLanes / 2>
-SPLITFUSE_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-  SPLITFUSE_UNROLL
-  for (int row = 0; row < Size; ++row) {
-    exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
-    rows[row] += rows[row + Size];
-  }
-  if constexpr (Size > 1) return sum_each<Size / 2>(rows);
-  return rows[0];
+/// Lane i of each four gets the sum of those four lanes of x[i]. Overwrites `x`.
+SPLITFUSE_INLINE Floats sum_quads(Floats (&x)[4]) {
+  exchange<2>(x[0], x[2], LaneIndices{});
+  exchange<2>(x[1], x[3], LaneIndices{});
+  Floats even = x[0] + x[2];
+  Floats odd = x[1] + x[3];
+  exchange<1>(even, odd, LaneIndices{});
+  return even + odd;
 }
 
 /// Each lane gets the largest of the lanes that lie a multiple of `Period` from it.

@@ -75,6 +75,12 @@ SPLITFUSE_INLINE void store(void* target, Vector value) {
   __builtin_memcpy(target, &value, sizeof(value));
 }
 
+/// Unlike a copy of bytes, this cannot change a pointer or a count, which then stay in registers.
+SPLITFUSE_INLINE void store(float* target, Floats value) {
+  typedef float Unaligned __attribute__((vector_size(sizeof(Floats)), aligned(4)));  // NOLINT
+  *reinterpret_cast<Unaligned*>(target) = value;
+}
+
 // x - 0 is x for every x, signed zeros included, so this is only a broadcast.
 SPLITFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
 SPLITFUSE_INLINE Ints splat(int32_t value) { return value + Ints{}; }

@@ -1,0 +1,71 @@
+#pragma once
+
+// Each of the two products multiplies floats or, at twice the rate, bfloat16 pairs. This decides.
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernel/call.hpp"
+#include "kernel/key_tile.hpp"
+#include "kernel/rows.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// sum + a * b
+template <bool Pairs>
+SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (Pairs) {
+    return dot_pairs(a, b, sum);
+  } else {
+    return fma(a, b, sum);
+  }
+}
+
+/// Whether bfloat16 holds the plane's numbers exactly, dynamic scales apart.
+inline bool fits_pairs(const Plane& plane) {
+  return !plane || plane.dtype == DType::kBFloat16 ||
+         (plane.dtype == DType::kInt8 && plane.channel_scale == nullptr);
+}
+
+/// Only where nothing is rounded: an outlier channel would magnify the error.
+inline bool keys_in_pairs(const Call& call) {
+  return kHasPairs && call.q.dtype == DType::kBFloat16 && fits_pairs(call.cache.keys) &&
+         fits_pairs(call.sinks.keys) && fits_pairs(call.fresh.keys);
+}
+
+/// Rounding the weights costs a row about 2e-3, which the promise for these caches allows.
+/// Short rows cancel too often by chance for that.
+inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
+  return kHasPairs && call.value_dim >= 32 && fits_pairs(call.cache.values) &&
+         fits_pairs(tile.source().values);
+}
+
+/// Calls use(pairs, decoder) for the tile's values, with `pairs` as a constant.
+template <class Use>
+SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& use) {
+  const Plane& plane = tile.source().values;
+  if constexpr (kHasPairs) {
+    if (pairs && plane.dtype == DType::kInt8) return use(std::true_type(), Decoder<int8_t>());
+    if (pairs) return use(std::true_type(), Decoder<BFloat16>());
+  }
+  with_decoder(plane, tile.head, [&](auto decode) { use(std::false_type(), decode); });
+}
+
+/// Vectors of channels of rows[0], paired with those of rows[partner] if `Pairs`.
+template <bool Pairs, class Decode, int Count>
+SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, int64_t partner,
+                                  int64_t channel, Floats (&values)[Count]) {
+  if constexpr (Pairs) {
+    using Element = typename Decode::Element;
+    load_pairs(reinterpret_cast<const Element*>(rows[0]) + channel,
+               reinterpret_cast<const Element*>(rows[partner]) + channel, values);
+  } else {
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      values[index] = decode(rows[0], channel + index * kLanes);
+  }
+}
+
+SPLITFUSE_TARGET_END
