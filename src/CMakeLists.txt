@@ -20,6 +20,19 @@ add_library(splitfuse
   core/tasks.cpp
   core/version.cpp
   kernel/dispatch.cpp
+  parallel/grid.cpp
+  parallel/key_flows.cpp
+  parallel/layer_run.cpp
+  parallel/link.cpp
+  parallel/parallel_plan.cpp
+  parallel/parcel.cpp
+  parallel/pass.cpp
+  parallel/query_flow.cpp
+  parallel/rows.cpp
+  parallel/slot_transfer.cpp
+  parallel/split_convolution.cpp
+  parallel/step_layout.cpp
+  parallel/token_fetch.cpp
   plan/arguments.cpp
   plan/execute.cpp
   plan/merge.cpp
@@ -64,3 +77,14 @@ foreach(target IN LISTS targets)
   set_target_properties(splitfuse_${target} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_sources(splitfuse PRIVATE $<TARGET_OBJECTS:splitfuse_${target}>)
 endforeach()
+
+if(SPLITFUSE_WITH_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI REQUIRED COMPONENTS CXX)
+  find_package(Threads REQUIRED)
+  add_library(splitfuse_mpi parallel/mpi.cpp)
+  add_library(splitfuse::mpi ALIAS splitfuse_mpi)
+  target_include_directories(splitfuse_mpi PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(splitfuse_mpi PUBLIC splitfuse MPI::MPI_CXX PRIVATE Threads::Threads)
+  set_target_properties(splitfuse_mpi PROPERTIES POSITION_INDEPENDENT_CODE ON)
+endif()

@@ -1,13 +1,16 @@
 #pragma once
 
 #include "splitfuse/batch.hpp"
+#include "splitfuse/communicator.hpp"
 #include "splitfuse/convolution.hpp"
 #include "splitfuse/dtype.hpp"
 #include "splitfuse/error.hpp"
+#include "splitfuse/grid.hpp"
 #include "splitfuse/kv_cache.hpp"
 #include "splitfuse/limits.hpp"
 #include "splitfuse/merge.hpp"
 #include "splitfuse/options.hpp"
+#include "splitfuse/parallel_plan.hpp"
 #include "splitfuse/plan.hpp"
 #include "splitfuse/replay.hpp"
 #include "splitfuse/runtime.hpp"

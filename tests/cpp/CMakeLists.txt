@@ -13,6 +13,7 @@ else()
 endif()
 
 add_subdirectory(support)
+add_subdirectory(ranks)
 add_subdirectory(../fuzz fuzz)
 
 file(GLOB test_sources CONFIGURE_DEPENDS ${SPLITFUSE_TEST_FILES})
