@@ -8,6 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   arrays.cpp
   batch.cpp
+  communicator.cpp
   ceilings.cpp
   convolution.cpp
   frameworks.cpp
@@ -16,6 +17,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   merge.cpp
   module.cpp
   options.cpp
+  parallel_plan.cpp
   plan.cpp
   replay.cpp
   runtime.cpp

@@ -14,6 +14,8 @@ void bind_step(nb::module_& module);
 void bind_sequences(nb::module_& module);
 void bind_replay(nb::module_& module);
 void bind_convolution(nb::module_& module);
+void bind_communicator(nb::module_& module);
+void bind_parallel_plan(nb::module_& module);
 
 namespace {
 
@@ -43,6 +45,8 @@ NB_MODULE(_core, module) {
   bind_sequences(module);
   bind_replay(module);
   bind_convolution(module);
+  bind_communicator(module);
+  bind_parallel_plan(module);
 }
 
 }  // namespace splitfuse::python

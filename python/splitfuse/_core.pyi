@@ -480,4 +480,157 @@ def convolve(x: ArrayT, weight: Array, step: Step | Batch, state: Array | None =
     `zero_start` makes the sum 0 at a sequence's first width - 1 positions.
     """
 
+class Grid:
+    """
+    How ranks share a request.
+
+    Rank p * tp + t has the prompt rows of `pcp` index p and the query heads of `tp` index t.
+    A run of `dcp` neighbours has the same KV heads, and with its likes at the other p it
+    divides their keys into pcp * dcp shards, `interleave` positions at a time.
+    """
+
+    def __init__(self, pcp: int = 1, dcp: int = 1, *, tp: int | None = None, interleave: int = 1) -> None: ...
+
+    @property
+    def pcp(self) -> int: ...
+
+    @property
+    def dcp(self) -> int: ...
+
+    @property
+    def tp(self) -> int: ...
+
+    @property
+    def interleave(self) -> int: ...
+
+    @property
+    def num_ranks(self) -> int: ...
+
+    def shard(self, rank: int) -> Shard:
+        """The keys in a rank's cache."""
+
+    def q_heads(self, rank: int, num_q_heads: int) -> range:
+        """The heads of a rank's queries and output."""
+
+    def group_q_heads(self, rank: int, num_q_heads: int) -> range:
+        """
+        The query heads of a rank's DCP group, which its slopes, sink logits and masks cover.
+        """
+
+    def kv_heads(self, rank: int, num_kv_heads: int) -> range:
+        """The heads of a rank's cache, keys and values."""
+
+    def __eq__(self, other: object | None) -> bool: ...
+
+    def __hash__(self) -> int: ...
+
+    def __repr__(self) -> str: ...
+
+class CommunicationError(ConnectionError):
+    """
+    A rank ended, or did not answer in time. The communicator cannot be used again.
+    """
+
+class Communicator:
+    """
+    One rank's connection to the others.
+
+    A transport is a subclass with `_start_send(channel, peer, memory)`,
+    `_start_receive(channel, peer, memory)` and `_wait(channel)`. A single rank needs none.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1) -> None: ...
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def bytes_sent(self) -> int:
+        """All that this rank has sent so far."""
+
+    @property
+    def num_calls(self) -> int:
+        """The calls that this rank has joined so far, refused ones included."""
+
+    def refuse(self, reason: str) -> None:
+        """
+        Stands in for a call that this rank cannot make.
+
+        In the other ranks that call raises a ValueError that quotes `reason`.
+        """
+
+class ParallelPlan:
+    """Use `splitfuse.distributed.ParallelPlan`, which extends this."""
+
+    def __init__(self, communicator: Communicator, grid: Grid, batch: Batch, cache: KVCache, num_q_heads: int, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, max_requests: int | None = None, max_tokens: int | None = None, max_kv_len: int | None = None, decode_threshold: int = 16, context_route: str = 'cheapest') -> None:
+        """
+        `batch` is the whole step, and `num_q_heads` counts this rank's heads.
+
+        A request with more than `decode_threshold` new tokens is split over the PCP ranks.
+        `context_route` says how its rows meet the cached keys: 'move_queries', 'move_keys',
+        or the 'cheapest' of the two.
+        """
+
+    def update(self, batch: Batch, *, causal: Causal | None = None) -> None:
+        """Plans the next step in place. If it raises, the plan is as it was."""
+
+    def gather(self, x: ArrayT, tokens: Indices | None = None, *, out: ArrayT | None = None) -> ArrayT:
+        """
+        Collects the rows x [rows, ...] of all PCP ranks, in the order of the batch's tokens.
+
+        With `tokens`, a list of indices into those, it collects only them.
+        """
+
+    def convolve(self, x: ArrayT, weight: Array, state: Array | None = None, *, reads: Table | None = None, writes: Indices | None = None, residual: bool = False, zero_start: bool = False, out: ArrayT | None = None) -> ArrayT:
+        """
+        `splitfuse.convolve` on this rank's rows of x.
+
+        `state`, `reads` and `writes` are those of the whole batch, on every rank.
+        """
+
+    def copy_slots(self, cache: KVCache, copies: SlotCopies) -> None:
+        """
+        Carries out the copies of `Sequences.accept`, between ranks where need be.
+        """
+
+    @property
+    def num_rows(self) -> int: ...
+
+    @property
+    def num_tokens(self) -> int: ...
+
+    @property
+    def row_tokens(self) -> numpy.typing.NDArray[numpy.int64]:
+        """
+        [rows]: the batch's token in each of this rank's rows, or -1 for a pad.
+        """
+
+    @property
+    def row_positions(self) -> numpy.typing.NDArray[numpy.int64]:
+        """[rows]: the position of each, or 0 for a pad."""
+
+    @property
+    def restore_order(self) -> numpy.typing.NDArray[numpy.int64]:
+        """
+        [tokens]: where each token lies among the rows of all PCP ranks, end to end.
+        """
+
+    def __repr__(self) -> str: ...
+
+    @overload
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    @overload
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    @overload
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+        """
+        Stores k and v in the shards that own them, then attends. All are [rows, heads, dim].
+
+        `q_rope`, `out` and `lse` go by rows too. The other options are those that a single
+        rank would have for the whole batch and the heads of this rank's DCP group.
+        """
+
 __version__: str
