@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rich import box
@@ -30,7 +30,11 @@ class Table:
 
 
 def print_report(report: Report, console: Console, *, details: bool) -> None:
-    for part in _parts(report, details):
+    print_parts(_parts(report, details), console)
+
+
+def print_parts(parts: Iterable[str | Table], console: Console) -> None:
+    for part in parts:
         if isinstance(part, str):
             console.print(Text(part), soft_wrap=True)
             continue
@@ -44,8 +48,12 @@ def print_report(report: Report, console: Console, *, details: bool) -> None:
 
 
 def to_markdown(report: Report, *, details: bool) -> str:
+    return parts_to_markdown(_parts(report, details))
+
+
+def parts_to_markdown(parts: Iterable[str | Table]) -> str:
     blocks = []
-    for part in _parts(report, details):
+    for part in parts:
         if isinstance(part, str):
             blocks.append(part)
             continue

@@ -12,7 +12,7 @@ from splitfuse._extras import require
 from splitfuse.bench import sweeps, workloads
 from splitfuse.bench.case import Case
 from splitfuse.bench.results import Report
-from splitfuse.bench.tables import print_report, to_markdown
+from splitfuse.bench.tables import parts_to_markdown, print_parts, print_report, to_markdown
 from splitfuse.bench.workloads import MODEL, Workload
 from splitfuse.cli.generate import DEFAULT_MODEL, CacheType, WeightType
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
@@ -52,6 +52,10 @@ def bench(
         bool, Option("--list", help="Show the workloads and their targets, and run nothing.")
     ] = False,
     sweep: Annotated[list[Sweep] | None, Option(help="Run a sweep; may be repeated.")] = None,
+    ranks: Annotated[
+        int | None,
+        Option(min=2, max=256, help="Time this many ranks of one thread against one rank."),
+    ] = None,
     requests: Annotated[
         str | None,
         Option(
@@ -129,6 +133,14 @@ def bench(
     }
     shape = {name: value for name, value in given.items() if value is not None}
     _check_outputs(json, chart)
+    if ranks:
+        others = (names, sweep, requests, model, threads, list_workloads, chart, load, details)
+        if any(others) or shape.keys() - {"q_heads", "kv_heads"} or peers != "all":
+            raise ValueError(
+                "--ranks takes only --q-heads, --kv-heads, --rounds, --json, --markdown"
+            )
+        _bench_ranks(ranks, shape | ({"rounds": rounds} if rounds else {}), json, markdown=markdown)
+        return
     if load:
         if any((names, sweep, requests, model, shape, rounds, threads, list_workloads)) or (
             peers != "all"
@@ -170,6 +182,26 @@ def bench(
     finally:
         if session.report.results:
             _show(session.report, json, chart, markdown=markdown, details=details)
+
+
+def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, markdown: bool) -> None:
+    require("bench", "torch")
+    from splitfuse.bench import ranks
+
+    run = ranks.measure(count, **options)
+    if json:
+        run.save(json)
+    if markdown:
+        print(parts_to_markdown(ranks.describe(run)))
+    else:
+        print_parts(ranks.describe(run), _console())
+
+
+def _console() -> Console:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    return console
 
 
 def _choose(
@@ -236,10 +268,7 @@ def _show(
     if markdown:
         print(to_markdown(report, details=details))
     else:
-        console = Console()
-        if not console.is_terminal:
-            console.width = _PIPE_WIDTH
-        print_report(report, console, details=details)
+        print_report(report, _console(), details=details)
     if chart:
         from splitfuse.bench.chart import save_chart
 

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from splitfuse._extras import require
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
 from splitfuse.cli.prompt import read_prompt
+from splitfuse.cli.ranks import count_ranks, generate_on_ranks, has_prompt
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -57,8 +58,37 @@ def generate(
     compare: Annotated[
         bool, Option("--compare", help="Run stock attention too, and compare text and speed.")
     ] = False,
+    ranks: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=256,
+            help="Spread the prompt and the cache over this many processes.",
+            show_default="1, or those of torchrun",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float, Option(help="Seconds that a rank waits for the others before it gives up.")
+    ] = 300.0,
 ) -> None:
     """Generate text with a Transformers model. Text goes to stdout, and speeds to stderr."""
+    if (num_ranks := count_ranks(ranks)) > 1:
+        if compare:
+            raise ValueError(f"--compare needs a single rank, but there are {num_ranks}")
+        generate_on_ranks(
+            num_ranks,
+            text=read_prompt(prompt, file, encoding) if has_prompt() else None,
+            model=model,
+            dtype=dtype.value,
+            chat=chat,
+            timeout=timeout,
+            kv_dtype=(kv_dtype or dtype).value,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            seed=seed,
+        )
+        return
+
     text = read_prompt(prompt, file, encoding)
     with exit_at_once_on_interrupt():
         require("transformers", "torch", "transformers")

@@ -40,6 +40,7 @@ def time_generation(
     stock: bool = False,
     kv_dtype: str | None = None,
     streamer: BaseStreamer | None = None,
+    attention: str = NAME,
     **options: Any,
 ) -> Generation:
     """Generates from `prompt_ids` [1, length], greedily unless `options` for `generate` say not.
@@ -50,10 +51,12 @@ def time_generation(
     if stock and kv_dtype is not None:
         raise ValueError(f"kv_dtype is {kv_dtype}, but the stock cache has the model's type")
     original = model.config._attn_implementation
-    model.set_attn_implementation(model.get_correct_attn_implementation(None) if stock else NAME)
+    model.set_attn_implementation(
+        model.get_correct_attn_implementation(None) if stock else attention
+    )
     try:
         if not stock:
-            if model.config._attn_implementation != NAME:
+            if model.config._attn_implementation != attention:
                 raise ValueError(f"{type(model).__name__} cannot take another attention function")
             options = {CACHE_KEYWORD: PagedCache(model.config, kv_dtype), **options}
         defaults = {"do_sample": False, "cache_implementation": None, "use_cache": True}
