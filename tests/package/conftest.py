@@ -21,6 +21,7 @@ def run(tmp_path_factory):
         launcher = home / "launcher"
         launcher.write_text(LAUNCHER)
         launcher.chmod(0o755)
+        environment.setdefault("CXX", "c++")  # The name is part of what ccache compares.
         environment |= {"CMAKE_CXX_COMPILER_LAUNCHER": launcher, "SKBUILD_BUILD_DIR": "build/wheel"}
 
     def run(*command, fails=False):

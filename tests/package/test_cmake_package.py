@@ -23,27 +23,18 @@ def prefix(run, source, tmp_path_factory):
     return (folder / "before").rename(folder / "after")
 
 
-@pytest.fixture
-def build_example(run, source):
-    def build_example(build, example, *options):
-        consumer, example = source / "tests/package/consumer", source / "examples" / example
-        run(*CONFIGURE, "-S", consumer, "-B", build, f"-DEXAMPLE={example}", *options)
-        run("cmake", "--build", build)
-        return build / "example"
-
-    return build_example
+@pytest.mark.parametrize("with_mpi", [False, True])
+def test_find_package(run, source, prefix, tmp_path, with_mpi):
+    options = [f"-DCMAKE_PREFIX_PATH={prefix}", *([] if with_mpi else [WITHOUT_MPI])]
+    run(*CONFIGURE, "-S", source / "examples", "-B", tmp_path, *options)
+    run("cmake", "--build", tmp_path)
+    run(tmp_path / "serving_loop")
+    assert (tmp_path / "context_parallel").exists() == with_mpi
 
 
-def test_find_package(run, build_example, prefix, tmp_path):
-    run(build_example(tmp_path, "serving_loop.cpp", f"-DCMAKE_PREFIX_PATH={prefix}", WITHOUT_MPI))
-
-
-def test_find_package_with_mpi(build_example, prefix, tmp_path):
-    options = (f"-DCMAKE_PREFIX_PATH={prefix}", "-DCOMPONENTS=mpi")
-    assert build_example(tmp_path, "context_parallel.cpp", *options).exists()
-
-
-def test_add_subdirectory(run, build_example, source):
-    # The flags are those of a top-level build, so ccache has the objects.
-    options = (f"-DVENDORED={source}", "-DCMAKE_CXX_FLAGS=-Wall -Wextra", WITHOUT_MPI)
-    run(build_example(source / "build/vendored", "serving_loop.cpp", *options))
+def test_add_subdirectory(run, source):
+    build = source / "build/vendored"
+    options = (f"-DVENDORED={source}", WITHOUT_MPI)
+    run(*CONFIGURE, "-S", source / "tests/package/consumer", "-B", build, *options)
+    run("cmake", "--build", build)
+    run(build / "serving_loop")

@@ -96,5 +96,7 @@ def test_cli_extra(run, install):
     assert_asks_for("bench", run(command, "bench", fails=True))
 
 
-def test_bench_extra(run, install):
-    assert "decode" in run(install("bench") / "splitfuse", "bench", "decode", "--quick")
+def test_bench_extra(run, install, tmp_path):
+    small = ("--requests", "1x1:64", "--peers", "sdpa", "--rounds", "1", "--rotate", "1")
+    run(install("bench") / "splitfuse", "bench", *small, "--chart", tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").exists()

@@ -1,12 +1,9 @@
-# Someone else's project, which uses splitfuse either installed or from its source.
+# Someone else's project, with splitfuse's source at VENDORED.
 cmake_minimum_required(VERSION 3.21)
 project(consumer LANGUAGES CXX)
 
-if(VENDORED)
-  add_subdirectory(${VENDORED} splitfuse)
-else()
-  find_package(splitfuse 0.1 REQUIRED COMPONENTS ${COMPONENTS})
-endif()
+add_compile_options(-Wall -Wextra)
+add_subdirectory(${VENDORED} splitfuse)
 
-add_executable(example ${EXAMPLE})
-target_link_libraries(example PRIVATE splitfuse::splitfuse $<TARGET_NAME_IF_EXISTS:splitfuse::mpi>)
+add_executable(serving_loop ${VENDORED}/examples/serving_loop.cpp)
+target_link_libraries(serving_loop PRIVATE splitfuse::splitfuse)
