@@ -1,0 +1,134 @@
+"""Runs `vllm bench serve` against vLLM's own attention and against splitfuse, and prints a table.
+
+Run it with the Python of an environment that has splitfuse and a CPU build of vLLM. Arguments that
+it does not know go to `vllm serve`. The servers inherit the environment, and with it LD_PRELOAD and
+VLLM_CPU_OMP_THREADS_BIND.
+"""
+
+import argparse
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+HOST = "127.0.0.1"
+VLLM = str(Path(sys.executable).with_name("vllm"))
+ON_LOOPBACK = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+START_LIMIT_S = 900
+SERVED_BY_SPLITFUSE = "serves attention"
+# Heading, key in vLLM's results, and whether more is better.
+FIGURES = [
+    ("Output tokens per second", "output_throughput", True),
+    ("Time to first token, median ms", "median_ttft_ms", False),
+    ("Time per output token, median ms", "median_tpot_ms", False),
+    ("Time between tokens, median ms", "median_itl_ms", False),
+]
+
+
+def is_healthy(port: int) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection(HOST, port, timeout=10)) as server:
+        server.request("GET", "/health")
+        return server.getresponse().status == http.client.OK
+    return False
+
+
+@contextmanager
+def vllm_serve(arguments: list[str], variables: dict[str, str], log: Path) -> Iterator[str]:
+    """Runs a server on loopback, and gives its URL."""
+    with socket.create_server((HOST, 0)) as unused:
+        port = unused.getsockname()[1]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [VLLM, "serve", *arguments, "--host", HOST, "--port", str(port)],
+            env=os.environ | variables | ON_LOOPBACK,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        deadline = time.monotonic() + START_LIMIT_S
+        while not is_healthy(port):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"vllm serve did not start:\n{log.read_text()[-20_000:]}")
+            time.sleep(0.5)
+        yield f"http://{HOST}:{port}"
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(30)
+        with suppress(ProcessLookupError):  # Any of its workers that are left.
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+def bench(url: str, options: argparse.Namespace, prompt_len: int, result: Path) -> dict[str, float]:
+    settings = {
+        "base-url": url,
+        "model": options.model,
+        "dataset-name": "random",
+        "random-input-len": prompt_len,
+        "random-output-len": options.new_tokens,
+        "num-prompts": options.requests,
+        "num-warmups": int(prompt_len == min(options.prompt_lens)),
+        "temperature": 0,
+        "result-filename": result,
+    }
+    command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result", "--disable-tqdm"]
+    command += [f"--{name}={value}" for name, value in settings.items()]
+    with result.with_suffix(".log").open("w") as log:
+        subprocess.run(command, env=os.environ | ON_LOOPBACK, stdout=log, stderr=log, check=True)
+    figures = json.loads(result.read_text())
+    if figures["completed"] != options.requests:
+        raise RuntimeError(f"{figures['failed']} requests failed: see {result.with_suffix('.log')}")
+    return figures
+
+
+def measure(
+    name: str, options: argparse.Namespace, server_arguments: list[str], folder: Path
+) -> dict[int, dict[str, float]]:
+    """One backend's figures for each prompt length."""
+    ours = name == "splitfuse"
+    arguments = [options.model, "--dtype=bfloat16", "--no-enable-prefix-caching", *server_arguments]
+    log = folder / f"{name}-server.log"
+    with vllm_serve(arguments, {"SPLITFUSE_VLLM": "force" if ours else "0"}, log) as url:
+        if (SERVED_BY_SPLITFUSE in log.read_text()) != ours:
+            raise RuntimeError(f"the server is not using the {name} backend: see {log}")
+        results = {}
+        for length in sorted(options.prompt_lens):
+            print(f"{name}: prompts of {length:,} tokens", file=sys.stderr)
+            results[length] = bench(url, options, length, folder / f"{name}-{length}.json")
+    return results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompt-lens", type=int, nargs="+", default=[32, 4000])
+    parser.add_argument("--requests", type=int, default=16, help="all sent at once")
+    parser.add_argument("--new-tokens", type=int, default=128)
+    options, server_arguments = parser.parse_known_args()
+
+    folder = Path(tempfile.mkdtemp(prefix="splitfuse-serve-"))
+    print(f"Logs and vLLM's full results go to {folder}", file=sys.stderr)
+    stock = measure("stock", options, server_arguments, folder)
+    ours = measure("splitfuse", options, server_arguments, folder)
+
+    print("| Prompts | Figure | Stock | splitfuse | Gain |\n|---|---|--:|--:|--:|")
+    for length in stock:
+        for heading, key, more_is_better in FIGURES:
+            before, after = stock[length][key], ours[length][key]
+            gain = after / before if more_is_better else before / after
+            load = f"{options.requests} of {length:,} tokens"
+            print(f"| {load} | {heading} | {before:,.1f} | {after:,.1f} | {gain:.2f}x |")
+
+
+if __name__ == "__main__":
+    main()

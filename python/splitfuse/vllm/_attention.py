@@ -1,0 +1,115 @@
+"""One layer's attention: a cache write and a run of the step's plan."""
+
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+
+import splitfuse as sf
+from splitfuse.vllm import _settings
+from splitfuse.vllm._blocks import wrap_blocks
+from splitfuse.vllm._context_parallel import attend_across_ranks
+from splitfuse.vllm._log import logger
+from splitfuse.vllm._step import Step
+from splitfuse.vllm._support import check_layer, log_hand_back, refuse
+
+
+class SplitfuseAttention(CPUAttentionBackendImpl):
+    """The stock class keeps the layer's options, and serves the layer if it is handed back."""
+
+    supports_dcp = True
+    can_return_lse_for_decode = True
+    supports_mtp_with_cp_non_trivial_interleave_size = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.is_decoder = self.attn_type == AttentionType.DECODER
+        self.has_cache = self.is_decoder or self.attn_type == AttentionType.ENCODER_DECODER
+        # The band serves causal requests too, which see nothing to their right.
+        reach = self.sliding_window - 1
+        self.window = (reach, reach) if reach >= 0 else None
+        self.softcap = self.logits_soft_cap or None
+        self.sink_keys: torch.Tensor | None = None
+        self.sink_values: torch.Tensor | None = None
+        # The ALiBi slopes of all the ranks that share this layer's keys.
+        self.group_slopes: torch.Tensor | None = None
+        # vLLM clears an attribute of this name when it frees the cache.
+        self._kv_view_cache: tuple[torch.Tensor, sf.KVCache] | None = None
+
+        config = get_current_vllm_config()
+        self.handed_back = check_layer(config, self.kv_cache_dtype, self.attn_type)
+        if self.handed_back:
+            log_hand_back(self.handed_back)
+        else:
+            logger.info_once(
+                "splitfuse %s serves attention (%s kernels%s). SPLITFUSE_VLLM=0 turns it off.",
+                sf.__version__,
+                sf.isa(),
+                ", shared prefixes read once" if _settings.share_prefixes() else "",
+            )
+
+    def do_kv_cache_update(
+        self,
+        layer: torch.nn.Module,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        slot_mapping: torch.Tensor,
+    ) -> None:
+        if self.handed_back:
+            super().do_kv_cache_update(layer, key, value, kv_cache, slot_mapping)
+        elif self.has_cache:
+            count = slot_mapping.shape[0]
+            if key.shape[0] > count:  # The later rows are padding.
+                key, value = key[:count], value[:count]
+            self._pages(layer, kv_cache).write(key, value, slot_mapping)
+
+    def forward(
+        self,
+        layer: torch.nn.Module,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: Step | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        step = attn_metadata
+        if output_scale is not None or output_block_scale is not None:
+            refuse("fused output quantisation", "its output is never quantised")
+        if step is None:  # vLLM is measuring its memory, and has no cache yet.
+            return output.zero_()
+        if self.handed_back:
+            super().forward(layer, query, key, value, kv_cache, step, output)
+            return output
+
+        if self.has_cache:
+            cache = self._pages(layer, kv_cache)
+        else:
+            cache = sf.KVCache.wrap(key, value, "NHD")
+        if step.sharded:
+            attend_across_ranks(self, step, query, cache, output)
+            return output
+        step.plans.get(step, cache, self.num_heads, self.window).run(
+            query,
+            cache,
+            scale=self.scale,
+            softcap=self.softcap,
+            alibi_slopes=self.alibi_slopes,
+            sink_keys=self.sink_keys,
+            sink_values=self.sink_values,
+            sink_logits=self.sinks,
+            out=output,
+        )
+        return output
+
+    def _pages(self, layer: Any, blocks: torch.Tensor) -> sf.KVCache:
+        wrapped = self._kv_view_cache
+        if wrapped is None or wrapped[0] is not blocks:
+            wrapped = blocks, wrap_blocks(blocks, layer.head_size, layer.head_size_v)
+            self._kv_view_cache = wrapped
+        return wrapped[1]

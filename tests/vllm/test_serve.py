@@ -1,0 +1,107 @@
+"""A real `vllm serve`, a real model, and the OpenAI client."""
+
+import asyncio
+import json
+from urllib.request import ProxyHandler, Request, build_opener
+
+import openai
+import torch
+import transformers
+from serve import SERVED_BY_SPLITFUSE, vllm_serve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_LAYERS = 30
+NEW_TOKENS = 12
+LEDGER = " ".join(f"On day {day} the ferry carried {day * 37 % 90} people." for day in range(1, 25))
+CHATS = [
+    [{"role": "user", "content": content}]
+    for content in (
+        f"{LEDGER} Describe these records in one sentence.",
+        "What is the capital of France? Tell me about it.",
+        "Explain gravity.",
+        f"{LEDGER[:400]}... What kind of vehicle is this about, and what does it do?",
+    )
+]
+SERVER = [
+    MODEL,
+    "--dtype=float32",
+    "--enforce-eager",
+    "--max-model-len=1024",
+    "--max-num-seqs=4",
+    "--max-num-batched-tokens=256",  # Less than the longest prompt.
+    "--no-enable-prefix-caching",
+    f"--kv-cache-memory-bytes={256 << 20}",
+    "--worker-extension-cls=probe.Probe",
+]
+
+
+async def stream(client, chat):
+    """The tokens of one answer, and the length of its prompt."""
+    chunks = await client.chat.completions.create(
+        model=MODEL,
+        messages=chat,
+        temperature=0,
+        max_tokens=NEW_TOKENS,
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body={"return_token_ids": True, "ignore_eos": True},
+    )
+    tokens = []
+    async for chunk in chunks:
+        for choice in chunk.choices:
+            tokens += getattr(choice, "token_ids", None) or []
+    return tokens, chunk.usage.prompt_tokens
+
+
+async def stream_all(url):
+    direct = openai.DefaultAsyncHttpxClient(trust_env=False)
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", http_client=direct) as client:
+        return await asyncio.gather(*(stream(client, chat) for chat in CHATS))
+
+
+def serve_chats(arguments, variables, log):
+    """The answers, and the calls into splitfuse that the worker made for them."""
+    with vllm_serve(SERVER + arguments, variables | {"VLLM_SERVER_DEV_MODE": "1"}, log) as url:
+        answers = asyncio.run(stream_all(url))
+        call = Request(f"{url}/collective_rpc", json.dumps({"method": "take_runs"}).encode())
+        call.add_header("Content-Type", "application/json")
+        with build_opener(ProxyHandler({})).open(call) as response:
+            (runs,) = json.load(response)["results"]
+    return answers, runs
+
+
+def answers_of_transformers():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        MODEL, dtype=torch.float32, attn_implementation="eager"
+    )
+    model.generation_config.eos_token_id = None
+    answers = []
+    for chat in CHATS:
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        length = prompt["input_ids"].shape[1]
+        tokens = model.generate(**prompt, do_sample=False, max_new_tokens=NEW_TOKENS)
+        answers.append((tokens[0, length:].tolist(), length))
+    return answers
+
+
+def test_concurrent_streams_get_the_stock_tokens(tmp_path, has_stock_kernels):
+    if has_stock_kernels:
+        arguments = []
+        expected, runs = serve_chats([], {"SPLITFUSE_VLLM": "0"}, tmp_path / "stock.log")
+        assert not runs
+    else:
+        arguments = ['-cc.custom_ops=["none"]']
+        expected = answers_of_transformers()
+
+    answers, runs = serve_chats(arguments, {}, tmp_path / "splitfuse.log")
+    assert answers == expected
+    assert [len(tokens) for tokens, _ in answers] == [NEW_TOKENS] * len(CHATS)
+
+    # Every token but each answer's last went through our kernels, in every layer.
+    attended = sum(prompt_len + NEW_TOKENS - 1 for _, prompt_len in answers)
+    assert sum(run["tokens"] for run in runs) == NUM_LAYERS * attended
+    assert max(run["requests"] for run in runs) > 1
+    assert (tmp_path / "splitfuse.log").read_text().count(SERVED_BY_SPLITFUSE) == 1
