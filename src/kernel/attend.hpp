@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/arithmetic.hpp"
 #include "kernel/block.hpp"
@@ -32,7 +33,8 @@ class Attention {
         kernel_(call, work, span_rows),
         rows_(call, item),
         rules_(call, item, rows_),
-        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, Kernel::kMaxWidth))) {}
+        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, Kernel::kMaxWidth))),
+        blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
   void run() {
     const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
@@ -43,8 +45,8 @@ class Attention {
       tile.locate(walk.current());
       attend_tile(tile, walk.ahead(Kernel::kReadsValuesLate));
     }
-    for (int index = 0; index < item_.num_heads * blocks_per_head_; ++index) {
-      const Block& block = work_.blocks[index];
+    for (const Block& block : blocks_) {
+      if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
       rows_.finish(block, kernel_.outputs_by_row(block), work_.value_words);
     }
   }
@@ -58,15 +60,19 @@ class Attention {
         block->head = head;
         block->first_row = item_.first_row + row;
         block->num_rows = std::min(item_.num_rows - row, Kernel::kMaxWidth);
-        block->width = Kernel::width_for(block->num_rows);
+        block->width = kernel_.width_for(block->num_rows);
         block->queries = free;
         block->outputs = block->queries + block->width * kernel_.depth().stride;
-        free = std::fill_n(block->outputs, block->width * work_.value_words, 0.0F);
-        rows_.start(*block);
-        kernel_.load_queries(rows_, *block);
-        seen_by_any_ = seen_by_any_ | block->seen_by_any;
-        seen_by_all_ = seen_by_all_ & block->seen_by_all;
+        free = block->outputs + block->width * work_.value_words;
       }
+    }
+    for (Block& each : blocks_) {
+      if (&each != &blocks_.back()) rows_.prefetch(*(&each + 1), call_.q);
+      rows_.start(each);
+      std::fill_n(each.outputs, each.width * work_.value_words, 0.0F);
+      kernel_.load_queries(rows_, each);
+      seen_by_any_ = seen_by_any_ | each.seen_by_any;
+      seen_by_all_ = seen_by_all_ & each.seen_by_all;
     }
   }
 
@@ -79,22 +85,22 @@ class Attention {
     rules_.prepare(tile);
     kernel_.begin_tile(tile, item_.num_rows, prefetcher_, ahead);
 
-    Block* const first = work_.blocks + (tile.head - item_.first_head) * blocks_per_head_;
-    for (Block* block = first; block != first + blocks_per_head_; ++block) {
-      const KeyRange seen = is_sinks ? tile.keys : tile.keys & block->seen_by_any;
+    for (Block& block :
+         blocks_.subspan((tile.head - item_.first_head) * blocks_per_head_, blocks_per_head_)) {
+      const KeyRange seen = is_sinks ? tile.keys : tile.keys & block.seen_by_any;
       if (seen.empty()) continue;
-      Kernel::with_shape(*block,
-                         [&](auto shape) { attend_block<decltype(shape)>(*block, tile, seen); });
+      Kernel::with_shape(block,
+                         [&](auto shape) { attend_block<decltype(shape)>(block, tile, seen); });
     }
   }
 
   template <class S>
-  void attend_block(Block& block, const KeyTile& tile, KeyRange seen) {
+  SPLITFUSE_INLINE void attend_block(Block& block, const KeyTile& tile, KeyRange seen) {
     constexpr int kStep = Kernel::template kKeyStep<S>;
     const KeyRange keys{static_cast<int32_t>(round_down(seen.lo - tile.keys.lo, kStep)),
                         static_cast<int32_t>(round_up(seen.hi - tile.keys.lo, kStep))};
     kernel_.template score<S>(block, tile, keys);
-    rules_.apply<S>(block, tile, keys, work_.scores);
+    if (rules_.apply<S>(block, tile, keys, work_.scores)) block.knows_tile_max = false;
     kernel_.template accumulate<S>(block, tile, keys);
     if (!quarantine_.empty()) {
       quarantine_.add_to(block, tile, keys, work_.scores, kernel_.row_stride(),
@@ -111,6 +117,7 @@ class Attention {
   Quarantine quarantine_;
   Prefetcher prefetcher_;
   int blocks_per_head_;
+  std::span<Block> blocks_;
   KeyRange seen_by_any_;
   KeyRange seen_by_all_{0, INT32_MAX};
 };

@@ -55,6 +55,9 @@ struct Block {
   Floats max[kMaxVectors];
   Floats sum[kMaxVectors];
   Floats decay[kMaxVectors];  ///< What the last tile's new maximum did to the earlier weights.
+  /// The largest scores of this tile, if the kernel found them in passing and they still hold.
+  Floats tile_max[kMaxVectors];
+  bool knows_tile_max;
 
   Ints lo[kMaxVectors];
   Ints hi[kMaxVectors];

@@ -59,6 +59,17 @@ class ItemRows {
     }
   }
 
+  template <class Byte>
+  void prefetch(const Block& block, const TokenArray<Byte>& array) const {
+    if (span_.num_pieces > 1) return;  // Its rows are few, and its results go to partials.
+    const int64_t num_bytes = array.dim * size_of(array.dtype);
+    for_each(block, [&](int /*row*/, const Token& token, int head) {
+      const std::byte* row = array.at(token.place, head);
+      for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine)
+        __builtin_prefetch(row + offset);
+    });
+  }
+
   /// Sets the state of a block that has seen no key yet.
   void start(Block& block) const {
     constexpr int kMaxRows = Block::kMaxVectors * kLanes;
@@ -70,6 +81,7 @@ class ItemRows {
     float sum[kMaxRows] = {};
     // A sink logit is a key with that score and no value. It goes to one partial.
     const bool has_logits = call_.sink_logits && item_.piece == 0 && !span_.is_shared;
+    block.knows_tile_max = false;
     block.seen_by_any = {};
     block.seen_by_all = {0, INT32_MAX};
     for_each(block, [&](int row, const Token& token, int head) {
@@ -94,7 +106,9 @@ class ItemRows {
 
   /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
   void load_queries(const Block& block, const Depth& depth, float* queries) const {
-    std::fill_n(queries, block.width * depth.stride, 0.0F);
+    const bool is_padded = depth.stride * (depth.pairs ? 2 : 1) != call_.head_dim;
+    std::fill(queries + (is_padded ? 0 : block.num_rows * depth.stride),
+              queries + block.width * depth.stride, 0.0F);
     const int64_t element = depth.pairs ? 2 : 4;
     const auto copy = [&](const TokenInput& from, const Token& token, int head, std::byte* to) {
       const std::byte* source = from.at(token.place, head);

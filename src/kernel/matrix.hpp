@@ -88,7 +88,7 @@ class MatrixKernel {
   }
 
   template <class S>
-  void score(const Block& block, const KeyTile& tile, KeyRange keys) {
+  void score(Block& block, const KeyTile& tile, KeyRange keys) {
     if (depth_.pairs) return score_with<S, kHasPairs>(block, tile, keys);
     score_with<S, false>(block, tile, keys);
   }
@@ -101,9 +101,11 @@ class MatrixKernel {
 
  private:
   template <class S, bool Pairs>
-  [[gnu::noinline]] void score_with(const Block& block, const KeyTile& tile, KeyRange keys) {
+  [[gnu::noinline]] void score_with(Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kKeys = kKeyStep<S>;
     const bool is_scaled = static_cast<bool>(tile.source().key_scale);
+    Floats largest[S::kVectorsPerKey];
+    for (Floats& lanes : largest) lanes = splat(-kInfinity);
     for (int first = keys.lo; first < keys.hi; first += kKeys) {
       ahead_.leap(depth_.stride);
       Floats sums[kKeys][S::kVectorsPerKey] = {};
@@ -120,10 +122,15 @@ class MatrixKernel {
       for (int key = 0; key < kKeys; ++key) {
         SPLITFUSE_UNROLL
         for (int vector = 0; vector < S::kVectorsPerKey; ++vector, score += kLanes) {
-          store(score, sums[key][vector] * factor);
+          const Floats scaled = sums[key][vector] * factor;
+          largest[vector] = max(scaled, largest[vector]);
+          store(score, scaled);
         }
       }
     }
+    for (int vector = 0; vector < S::kVectorsPerKey; ++vector)
+      block.tile_max[vector] = largest[vector];
+    block.knows_tile_max = !is_scaled;
     if (is_scaled) {
       S::transform(work_.scores, keys, [&](Floats score, int key, int /*vector*/) {
         return score * tile.key_scales[key];

@@ -15,6 +15,7 @@
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
 #include "kernel/prefetcher.hpp"
+#include "kernel/products.hpp"
 #include "kernel/rows.hpp"
 #include "simd/simd.hpp"
 
@@ -69,14 +70,9 @@ template <class Read>
 inline void pack_keys(const KeyTile& tile, const Depth& depth, float* packed,
                       Prefetcher::Cursor& ahead) {
   const auto pack_part = [&](const Plane& plane, const KeyTile::Rows& rows, int begin, int end) {
-    const auto pack = [&](auto read) {
+    with_keys(plane, tile.head, depth.pairs, [&](auto /*pairs*/, auto read) {
       pack_key_words(tile, rows, plane.dim, depth, begin, end, read, packed, ahead);
-    };
-    if constexpr (kHasPairs) {
-      if (depth.pairs && plane.dtype == DType::kInt8) return pack(PairDecoder<int8_t>());
-      if (depth.pairs) return pack(PairDecoder<BFloat16>());
-    }
-    with_decoder(plane, tile.head, pack);
+    });
   };
   const KeySource& source = tile.source();
   pack_part(source.keys, tile.key_rows, 0, source.rope ? depth.rope_word : depth.stride);
@@ -98,7 +94,7 @@ template <bool Pairs, class Decode>
         SPLITFUSE_UNROLL
         for (int step = 0; step < kGroup; ++step) {
           Floats value[1];
-          load_values<Pairs>(decode, rows + step * kKeys, 1, channel, value);
+          load_values<Pairs>(decode, rows + step * kKeys, channel, value);
           store(target + step * kPanel, value[0]);
         }
         continue;
@@ -106,7 +102,7 @@ template <bool Pairs, class Decode>
       for (int step = 0; step < kGroup; ++step) {
         Floats value = channel < dim ? decode(rows[step * kKeys], channel, dim) : Floats{};
         if constexpr (Pairs)
-          value = round_to_pairs(value, decode(rows[step * 2 + 1], channel, dim));
+          value = round_to_pairs<kLanes>(value, decode(rows[step * 2 + 1], channel, dim));
         store(target + step * kPanel, value);
       }
     }

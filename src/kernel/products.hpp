@@ -42,25 +42,35 @@ inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
          fits_pairs(tile.source().values);
 }
 
-/// Calls use(pairs, decoder) for the tile's values, with `pairs` as a constant.
+/// Calls use(pairs, decoder) for a part of the keys, with `pairs` as a constant.
 template <class Use>
+SPLITFUSE_INLINE void with_keys(const Plane& plane, int64_t head, bool pairs, const Use& use) {
+  if constexpr (kHasPairs) {
+    if (pairs && plane.dtype == DType::kInt8) return use(std::true_type(), PairDecoder<int8_t>());
+    if (pairs) return use(std::true_type(), PairDecoder<BFloat16>());
+  }
+  with_decoder(plane, head, [&](auto decode) { use(std::false_type(), decode); });
+}
+
+/// The same for the tile's values.
+template <bool MayPair = kHasPairs, class Use>
 SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& use) {
   const Plane& plane = tile.source().values;
-  if constexpr (kHasPairs) {
+  if constexpr (MayPair) {
     if (pairs && plane.dtype == DType::kInt8) return use(std::true_type(), Decoder<int8_t>());
     if (pairs) return use(std::true_type(), Decoder<BFloat16>());
   }
   with_decoder(plane, tile.head, [&](auto decode) { use(std::false_type(), decode); });
 }
 
-/// Vectors of channels of rows[0], paired with those of rows[partner] if `Pairs`.
+/// Vectors of channels of rows[0], paired with those of rows[1] if `Pairs`.
 template <bool Pairs, class Decode, int Count>
-SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, int64_t partner,
-                                  int64_t channel, Floats (&values)[Count]) {
+SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, int64_t channel,
+                                  Floats (&values)[Count]) {
   if constexpr (Pairs) {
     using Element = typename Decode::Element;
     load_pairs(reinterpret_cast<const Element*>(rows[0]) + channel,
-               reinterpret_cast<const Element*>(rows[partner]) + channel, values);
+               reinterpret_cast<const Element*>(rows[1]) + channel, values);
   } else {
     SPLITFUSE_UNROLL
     for (int index = 0; index < Count; ++index)

@@ -49,23 +49,30 @@ class ScoreRules {
   }
 
   /// `keys` are indices in the tile, and may reach into its padding.
+  /// Returns false if the scores are certainly as they were.
   template <class S>
-  SPLITFUSE_INLINE void apply(const Block& block, const KeyTile& tile, KeyRange keys,
+  SPLITFUSE_INLINE bool apply(const Block& block, const KeyTile& tile, KeyRange keys,
                               float* scores) const {
+    const KeyRange real = keys & KeyRange{0, tile.size()};
+    const bool crosses_edge =
+        !block.seen_by_all.contains({tile.keys.lo + real.lo, tile.keys.lo + real.hi});
+    if (!(crosses_edge || keys.hi > real.hi || call_.softcap != 0 || call_.alibi_slopes ||
+          may_hide(tile))) {
+      return false;
+    }
     if (call_.softcap != 0) cap<S>(keys, scores);
     if (!tile.segment->is_sinks) {
-      const KeyRange real = keys & KeyRange{0, tile.size()};
       if (call_.alibi_slopes) add_alibi<S>(block, keys, scores);
       if (call_.bias) add_bias(block, real, scores);
       if (call_.mask) apply_mask(block, real, scores);
       if (has_drafts(tile)) hide_other_branches(block, tile, real, scores);
-      if (!block.seen_by_all.contains({tile.keys.lo + real.lo, tile.keys.lo + real.hi})) {
-        hide_out_of_range<S>(block, tile, keys, scores);
-      }
+      if (crosses_edge) hide_out_of_range<S>(block, tile, keys, scores);
     }
-    for (int index = tile.size() * S::kWidth; index < keys.hi * S::kWidth; ++index) {
-      scores[index] = -kInfinity;
+    for (int index = real.hi * S::kWidth; index < keys.hi * S::kWidth; index += kLanes) {
+      store_first(scores + index, splat(-kInfinity),
+                  std::min(keys.hi * S::kWidth - index, kLanes) * 4);
     }
+    return true;
   }
 
  private:

@@ -11,7 +11,7 @@ namespace splitfuse {
 
 /// How a thread's scratch is divided, on any instruction set. Offsets count bytes.
 struct ScratchLayout {
-  static constexpr int64_t kBlockBytes = 1152;
+  static constexpr int64_t kBlockBytes = 1216;
   static constexpr int64_t kLineWords = kCacheLine / 4;
 
   /// `num_rows` counts all the heads of an item, padding included.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "kernel/block.hpp"
 #include "kernel/key_tile.hpp"
@@ -18,6 +19,11 @@ SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float
   Floats largest[Batch];
   SPLITFUSE_UNROLL
   for (int index = 0; index < Batch; ++index) largest[index] = block.max[index % kVectors];
+  if (block.knows_tile_max) {
+    for (int vector = 0; vector < kVectors; ++vector)
+      largest[vector] = max(block.tile_max[vector], largest[vector]);
+    end = begin;
+  }
   for (const float* at = begin; at < end; at += Batch * kLanes) {
     SPLITFUSE_UNROLL
     for (int index = 0; index < Batch; ++index) {
@@ -38,13 +44,12 @@ SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float
 }
 
 /// Folds a tile's scores into the block's running softmax and writes their weights: floats in the
-/// layout of the scores or, with `Pairs`, bfloat16 with two vectors of keys paired lane by lane.
+/// layout of the scores or, with `Pairs`, bfloat16 with two keys to a word.
 /// `keys` are multiples of `KeyStep`. Dynamic int8 scales of the values go into the weights.
 template <class S, bool Pairs, int KeyStep>
-[[gnu::noinline]] void softmax(Block& block, const KeyTile& tile, KeyRange keys,
-                               const Workspace& work) {
+[[gnu::noinline, gnu::flatten]] void softmax(Block& block, const KeyTile& tile, KeyRange keys,
+                                             const Workspace& work) {
   const float* scores = work.scores;
-  const float* value_scales = tile.source().value_scale ? tile.value_scales : nullptr;
   constexpr int kVectors = S::kVectorsPerKey;
   constexpr int kBatch = std::min(KeyStep * S::kWidth / kLanes, kAccumulators / 2);
   Floats reference[kVectors];
@@ -53,37 +58,38 @@ template <class S, bool Pairs, int KeyStep>
 
   Floats sum[kVectors] = {};
   float* target = work.weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
-  for (int key = keys.lo; key < keys.hi; key += kBatch * kLanes / S::kWidth) {
-    Floats weight[kBatch];
-    SPLITFUSE_UNROLL
-    for (int index = 0; index < kBatch; ++index) {
-      weight[index] = load(scores + key * S::kWidth + index * kLanes) - reference[index % kVectors];
-    }
-    exp2_each<Pairs>(weight);
-    if (!Pairs || value_scales != nullptr) {
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < kBatch; ++index) sum[index % kVectors] += weight[index];
-    }
-    if (value_scales != nullptr) {
+  const auto weigh = [&](auto is_scaled) {
+    for (int key = keys.lo; key < keys.hi; key += kBatch * kLanes / S::kWidth) {
+      Floats weight[kBatch];
       SPLITFUSE_UNROLL
       for (int index = 0; index < kBatch; ++index) {
-        weight[index] *= S::by_key(value_scales + key + index * kLanes / S::kWidth);
+        weight[index] =
+            load(scores + key * S::kWidth + index * kLanes) - reference[index % kVectors];
+      }
+      exp2_each<Pairs>(weight);
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kBatch; ++index) {
+        if (!Pairs || is_scaled) sum[index % kVectors] += weight[index];
+        if (is_scaled)
+          weight[index] *= S::by_key(tile.value_scales + key + index * kLanes / S::kWidth);
+      }
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kBatch; ++index) {
+        if constexpr (Pairs) {
+          if (index / kVectors % 2 == 1) continue;
+          weight[index] =
+              round_to_pairs<std::min(S::kWidth, kLanes)>(weight[index], weight[index + kVectors]);
+          // With the sum of the weights as rounded, their rounding cancels where the values agree.
+          const auto ones = as<Floats>(splat(0x3F803F80));
+          if (!is_scaled)
+            sum[index % kVectors] = dot_pairs(weight[index], ones, sum[index % kVectors]);
+        }
+        store(target, weight[index]);
+        target += kLanes;
       }
     }
-    SPLITFUSE_UNROLL
-    for (int index = 0; index < kBatch; ++index) {
-      if constexpr (Pairs) {
-        if (index / kVectors % 2 == 1) continue;
-        weight[index] = round_to_pairs(weight[index], weight[index + kVectors]);
-        // With the sum of the weights as rounded, their rounding cancels where the values agree.
-        const auto ones = as<Floats>(splat(0x3F803F80));
-        Floats& total = sum[index % kVectors];
-        if (value_scales == nullptr) total = dot_pairs(weight[index], ones, total);
-      }
-      store(target, weight[index]);
-      target += kLanes;
-    }
-  }
+  };
+  tile.source().value_scale ? weigh(std::true_type()) : weigh(std::false_type());
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
     block.sum[vector] = fma(block.sum[vector], block.decay[vector], sum[vector]);

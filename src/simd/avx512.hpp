@@ -71,9 +71,12 @@ SPLITFUSE_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
   return _mm512_dpbf16_ps(sum, as<__m512bh>(a), as<__m512bh>(b));
 }
 
-/// Rounds two vectors to bfloat16, and pairs them lane by lane.
+/// Rounds two vectors to bfloat16. Taken as one, they are runs of `Run` lanes, and each even run is
+/// paired with the next, lane by lane.
+template <int Run>
 SPLITFUSE_INLINE Floats round_to_pairs(Floats first, Floats second) {
-  const auto order = as<__m512i>(kIota | (kIota + 16) << 16);
+  const Ints low = kIota + kIota / Run * Run;
+  const auto order = as<__m512i>(low | (low + Run) << 16);
   return as<Floats>(
       _mm512_permutexvar_epi16(order, as<__m512i>(_mm512_cvtne2ps_pbh(second, first))));
 }

@@ -28,6 +28,7 @@ inline constexpr bool kHasPairs = false;
 // Never defined: they only let the branches that `kHasPairs` discards compile.
 Floats dot_pairs(Floats a, Floats b, Floats sum);
 Floats pair_neighbours(Floats first, Floats second);
+template <int Run>
 Floats round_to_pairs(Floats first, Floats second);
 template <class T, int Count>
 void load_pairs(const T* first, const T* second, Floats (&pairs)[Count]);
@@ -116,14 +117,16 @@ SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
-/// Lane i of each four gets the sum of those four lanes of x[i]. Overwrites `x`.
-SPLITFUSE_INLINE Floats sum_quads(Floats (&x)[4]) {
-  exchange<2>(x[0], x[2], LaneIndices{});
-  exchange<2>(x[1], x[3], LaneIndices{});
-  Floats even = x[0] + x[2];
-  Floats odd = x[1] + x[3];
-  exchange<1>(even, odd, LaneIndices{});
-  return even + odd;
+/// In each group of `Count` lanes, lane i gets the sum of that group of rows[i]. Overwrites `rows`.
+template <int Count, int Size = Count / 2>
+SPLITFUSE_INLINE Floats sum_each(Floats (&rows)[Count]) {
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Size; ++row) {
+    exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
+    rows[row] += rows[row + Size];
+  }
+  if constexpr (Size > 1) return sum_each<Count, Size / 2>(rows);
+  return rows[0];
 }
 
 /// Each lane gets the largest of the lanes that lie a multiple of `Period` from it.

@@ -1,0 +1,188 @@
+#pragma once
+
+// The micro-kernels of the streaming kernel. Each fills the accumulators, and steps the prefetcher
+// once per round of them.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "kernel/block.hpp"
+#include "kernel/item_rows.hpp"
+#include "kernel/key_tile.hpp"
+#include "kernel/packing.hpp"
+#include "kernel/prefetcher.hpp"
+#include "kernel/products.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr int kQuads = kLanes / 4;  ///< In a vector.
+
+/// Scales a vector of products, and stores it as the scores from `key` on.
+struct ScoreWriter {
+  float* scores;
+  const float* key_scales;  ///< Null without dynamic scales.
+  float factor;
+
+  template <class S>
+  SPLITFUSE_INLINE void write(int64_t key, Floats products) const {
+    products *= factor;
+    if (key_scales != nullptr) products *= S::by_key(key_scales + key);
+    store(scores + key * S::kWidth, products);
+  }
+};
+
+/// For up to four rows, whose queries are [row][depth]. Channels lie along the lanes, so keys are
+/// converted as they are read. Each score has a sum of its own, and one fold makes a vector of
+/// them.
+template <class S, bool Pairs, class Decode>
+[[gnu::noinline]] void score_by_channels(Decode decode, const float* queries, Depth depth,
+                                         const KeyTile& tile, KeyRange keys, ScoreWriter writer,
+                                         Prefetcher::Cursor& cursor) {
+  Prefetcher::Cursor ahead = cursor;
+  for (int64_t first = keys.lo; first < keys.hi; first += S::kKeysPerVector) {
+    Floats sums[kLanes] = {};
+    int64_t word = 0;
+    do {
+      Floats k[S::kKeysPerVector];
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < S::kKeysPerVector; ++key) {
+        if (key % 4 == 0) ahead.step();
+        k[key] = decode(tile.key_rows[first + key], word);
+      }
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < S::kKeysPerVector; ++key) {
+        SPLITFUSE_UNROLL
+        for (int row = 0; row < S::kWidth; ++row) {
+          Floats& sum = sums[key * S::kWidth + row];
+          sum = multiply_add<Pairs>(load(queries + row * depth.stride + word), k[key], sum);
+        }
+      }
+    } while ((word += kLanes) < depth.num_words);
+    writer.write<S>(first, sum_each(sums));
+  }
+  cursor = ahead;
+}
+
+/// From [row][depth] to [quad of words][vector][row in the vector][4], for `score_by_quads`.
+inline void arrange_quads(const float* rows, int width, int stride, float* queries) {
+  const int vectors = width / kQuads;
+  for (int row = 0; row < width; ++row) {
+    float* target = queries + row % vectors * kLanes + row / vectors * 4;
+    for (int word = 0; word < stride; word += 4) {
+      __builtin_memcpy(target + word * width, rows + row * stride + word, 4 * sizeof(float));
+    }
+  }
+}
+
+/// From [row in the vector][key][vector], as the fold of quads leaves them, to [key][row].
+template <int Width, int... Lane>
+SPLITFUSE_INLINE Floats by_key_and_row(Floats x, std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr int kVectors = Width / kQuads;
+  return __builtin_shufflevector(
+      x, x, (Lane % Width / kVectors * 4 + Lane / Width * kVectors + Lane % kVectors)...);
+}
+
+/// For more rows, where folding whole vectors would cost as much as the products. A vector holds
+/// four words each of several rows, and meets four words of a key, which the load repeats across
+/// it. The keys must be whole lines of words, `line_bytes` apart.
+template <class S, bool Pairs>
+[[gnu::noinline]] void score_by_quads(const float* queries, Depth depth, const KeyTile& tile,
+                                      int64_t line_bytes, KeyRange keys, ScoreWriter writer,
+                                      Prefetcher::Cursor& cursor) {
+  // Each key has four sums: one per vector of rows, or several that take the quads in turn.
+  constexpr int kKeys = kAccumulators / 4;
+  constexpr int kVectors = S::kWidth / kQuads;
+  Prefetcher::Cursor ahead = cursor;
+  const float* const end = queries + depth.stride * S::kWidth;
+  for (int64_t first = keys.lo; first < keys.hi; first += kKeys) {
+    Floats sums[kKeys][4] = {};
+    const float* q = queries;
+    int64_t line = 0;
+    do {
+      ahead.step(kVectors);
+      SPLITFUSE_UNROLL
+      for (int quad = 0; quad < 4; ++quad) {
+        SPLITFUSE_UNROLL
+        for (int key = 0; key < kKeys; ++key) {
+          const Floats k = load_quad(tile.key_rows[first + key] + line + quad * 16);
+          SPLITFUSE_UNROLL
+          for (int vector = quad * kVectors; vector < (quad + 1) * kVectors; ++vector) {
+            Floats& sum = sums[key][vector % 4];
+            sum = multiply_add<Pairs>(load(q + vector * kLanes), k, sum);
+          }
+        }
+      }
+      line += line_bytes;
+    } while ((q += kLine * S::kWidth) != end);
+
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < kKeys; key += S::kKeysPerVector) {
+      Floats parts[4];
+      SPLITFUSE_UNROLL
+      for (int part = 0; part < 4; ++part) {
+        const Floats* turns = &sums[key + part / kVectors][part % kVectors];
+        parts[part] = turns[0];
+        SPLITFUSE_UNROLL
+        for (int turn = kVectors; turn < 4; turn += kVectors) parts[part] += turns[turn];
+      }
+      writer.write<S>(first + key, by_key_and_row<S::kWidth>(sum_each(parts), LaneIndices{}));
+    }
+  }
+  cursor = ahead;
+}
+
+inline constexpr int kValueVectors = kAccumulators / 4;
+
+/// Adds weights times values to the block's sums, which are [row][stride]: `Rows` rows at a time,
+/// and from `channel` on `Vectors` vectors at a time, while that many are left.
+template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
+[[gnu::noinline]] void add_values(Decode decode, const Block& block, const float* weights,
+                                  const KeyTile& tile, KeyRange keys, Prefetcher::Cursor& cursor,
+                                  int64_t channel = 0) {
+  constexpr int kKeys = Pairs ? 2 : 1;
+  Prefetcher::Cursor ahead = cursor;
+  const int64_t width = block.width;
+  const int64_t dim = tile.source().values.dim;
+  const int64_t stride = round_up(dim, kLine);
+  for (; channel + Vectors * kLanes <= dim; channel += Vectors * kLanes) {
+    for (int64_t first_row = 0; first_row < block.num_rows; first_row += Rows) {
+      Floats sums[Rows][Vectors] = {};
+      const std::byte* const* values = tile.value_rows + keys.lo;
+      const float* weight = weights + keys.lo / kKeys * width + first_row;
+      do {
+        ahead.step();
+        Floats v[Vectors];
+        load_values<Pairs>(decode, values, channel, v);
+        SPLITFUSE_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          SPLITFUSE_UNROLL
+          for (int vector = 0; vector < Vectors; ++vector) {
+            sums[row][vector] =
+                multiply_add<Pairs>(load_word(weight + row), v[vector], sums[row][vector]);
+          }
+        }
+        weight += width;
+      } while ((values += kKeys) != tile.value_rows + keys.hi);
+      float* output = block.outputs + first_row * stride + channel;
+      SPLITFUSE_UNROLL
+      for (int row = 0; row < Rows; ++row, output += stride) {
+        const Floats decay = splat(block.decay[0][first_row + row]);
+        SPLITFUSE_UNROLL
+        for (int vector = 0; vector < Vectors; ++vector) {
+          store(output + vector * kLanes,
+                fma(load(output + vector * kLanes), decay, sums[row][vector]));
+        }
+      }
+    }
+  }
+  cursor = ahead;
+  if constexpr (Vectors > 1) {
+    if (channel < dim)
+      add_values<Pairs, Rows, Vectors / 2>(decode, block, weights, tile, keys, cursor, channel);
+  }
+}
+
+SPLITFUSE_TARGET_END
