@@ -45,7 +45,10 @@ void expect_untouched(const Array& array) {
 }
 
 void fuzz_attention(Random& shape, Random& harm, int64_t num_faults) {
-  const Recipe recipe = draw_recipe(shape, shape.one_in(16) ? 2'000'000 : 100'000);
+  Recipe recipe = draw_recipe(shape, shape.one_in(16) ? 2'000'000 : 100'000);
+  if (num_faults != 0 && recipe.storage == Recipe::Storage::kOwned) {
+    recipe.storage = Recipe::Storage::kWrapped;  // Only then does the library see a damaged cache.
+  }
   note(describe(recipe));
   set_num_threads(std::min(recipe.threads, 2));
   Case call(recipe);
