@@ -7,6 +7,7 @@ FUZZ_SECONDS ?= 1200
 
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_TESTS=ON
 RUN_TESTS := tests/cpp/splitfuse_tests --gtest_brief=1
+RUN_RANK_TESTS := tests/cpp/ranks/splitfuse_thread_rank_tests --gtest_brief=1
 # A sanitizer ends the process where an allocation would fail, and an emulator needs an hour for
 # the long request.
 LIGHT_TESTS := --gtest_filter='-OutOfMemory.*:LongRequest.*'
@@ -35,10 +36,11 @@ test-clang: clang-test-tools ## The C++ tests in a release build by Clang
 sanitized-build: clang-test-tools
 	$(CONFIGURE_TESTS) -B build/sanitizers -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)'
-	cmake --build build/sanitizers --target splitfuse_tests splitfuse_fuzzer
+	cmake --build build/sanitizers --target splitfuse_tests splitfuse_thread_rank_tests splitfuse_fuzzer
 
 test-sanitizers: sanitized-build ## The C++ tests by Clang, under ASan and UBSan
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_TESTS) $(LIGHT_TESTS)
+	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_RANK_TESTS)
 
 test-fuzz: sanitized-build ## A short seeded run of the fuzzer
 	$(FUZZER) -seed=1 -runs=3000 -verbosity=0
@@ -50,9 +52,10 @@ fuzz: sanitized-build ## Fuzz for FUZZ_SECONDS, keeping the corpus in build/corp
 test-threads: clang-test-tools ## The concurrency tests under TSan
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
-		-DSPLITFUSE_TEST_FILES="$$(grep -l '^TEST(Concurrency' tests/cpp/*.cpp | xargs realpath | paste -sd ';')"
-	cmake --build build/threads --target splitfuse_tests
-	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency*'
+		-DSPLITFUSE_TEST_FILES=runtime_test.cpp
+	cmake --build build/threads --target splitfuse_tests splitfuse_thread_rank_tests
+	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency.*'
+	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS)
 
 test-aarch64: cpp-test-tools ## The C++ tests on NEON, under QEMU
 	@$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user googletest

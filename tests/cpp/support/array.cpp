@@ -66,7 +66,8 @@ Array::Array(DType type, const Shape& sizes, const Shape& steps) {
   void* start = mmap(nullptr, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
   mapping_ = {static_cast<std::byte*>(start), [length](std::byte* all) { munmap(all, length); }};
-  if (mprotect(mapping_.get() + page, usable, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+  if (usable != 0 && mprotect(mapping_.get() + page, usable, PROT_READ | PROT_WRITE) != 0)
+    throw std::bad_alloc();
   memory_ = {mapping_.get() + page + usable - num_bytes, static_cast<size_t>(num_bytes)};
   data = memory_.data() + before_first * size_of(dtype);
   reset();
