@@ -1,12 +1,14 @@
 """One request across many ranks, on a `torch.distributed` process group."""
 
 import math
+import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from splitfuse import _core
@@ -43,6 +45,7 @@ class TorchCommunicator(Communicator):
         self.group = group
         self.timeout = timeout
         self._pending: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+        _keep_gloo_from_preempting()
 
     def _start_send(self, channel: int, peer: int, memory: memoryview) -> None:
         message = torch.frombuffer(memory, dtype=torch.uint8)
@@ -70,6 +73,19 @@ class TorchCommunicator(Communicator):
                 silence = f"rank {peer} did not answer within {self.timeout:g} s"
                 raise CommunicationError(silence) from error.__cause__
         self._pending[channel].clear()
+
+
+def _keep_gloo_from_preempting() -> None:
+    """Makes gloo's socket threads wait their turn when they wake.
+
+    Such a thread spins on a lock that a sender holds. If it has just taken the sender's core, as
+    it does when attention keeps all cores busy, a message costs a time slice: 2.5 ms, not 0.13.
+    """
+    for task in Path("/proc/self/task").glob("*"):
+        with suppress(OSError):  # The thread has ended, or the system does not allow it.
+            is_gloo = (task / "comm").read_bytes() == b"gloo_tcp_loop\n"
+            if is_gloo and os.sched_getscheduler(int(task.name)) == os.SCHED_OTHER:
+                os.sched_setscheduler(int(task.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager

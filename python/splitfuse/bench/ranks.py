@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,11 @@ from .results import Spread
 from .tables import Table
 from .targets import format_ratio
 
-#: (new tokens, keys), and the speed-up that two ranks must reach.
-WORKLOADS: dict[str, tuple[tuple[int, int], float | None]] = {
-    "prefill": ((16384, 16384), 1.8),
-    "chunk": ((256, 32768), None),
-    "decode": ((1, 131072), 1.5),
+#: With the speed-up that two ranks must reach. Prompts have few heads, to keep a run short.
+WORKLOADS: dict[str, tuple[Request, float | None]] = {
+    "prefill": (Request(16384, 16384, q_heads=8, kv_heads=2), 1.8),
+    "chunk": (Request(256, 32768, q_heads=8, kv_heads=2), None),
+    "decode": (Request(1, 131072, q_heads=32, kv_heads=8), 1.5),
 }
 _TIMEOUT_SECONDS = 600
 
@@ -34,19 +34,16 @@ class Run:
     """Everything that was measured. Times are of one call, in each round."""
 
     ranks: int
-    q_heads: int
-    kv_heads: int
     link_bytes_per_second: float
     seconds_per_message: float
-    #: By workload: q_len, kv_len, alone, together, bytes_sent and difference.
+    #: By workload: request, bytes_sent, and the times alone, together and apart.
     workloads: dict[str, dict[str, Any]]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
     def request(self, name: str) -> Request:
-        measured = self.workloads[name]
-        return Request(measured["q_len"], measured["kv_len"], self.q_heads, self.kv_heads)
+        return Request(**self.workloads[name]["request"])
 
     def machine(self) -> Machine:
         """Fitted to the runs of one rank and to the link, and not to the runs of several."""
@@ -60,19 +57,20 @@ class Run:
         )
 
 
-def measure(
-    ranks: int, *, q_heads: int = 16, kv_heads: int = 4, rounds: int = 3, shrink: int = 1
-) -> Run:
-    """Starts the ranks. `shrink` divides every length, for a quick look at the machinery."""
-    if q_heads % kv_heads:
-        raise ValueError(f"--q-heads ({q_heads}) must be a multiple of --kv-heads ({kv_heads})")
-    lengths = {
-        name: [max(1, length // shrink) for length in sizes]
-        for name, (sizes, _) in WORKLOADS.items()
-    }
-    job = {"lengths": lengths, "q_heads": q_heads, "kv_heads": kv_heads, "rounds": rounds}
-    measured = _ranks.launch(_measure_on_rank, job, ranks, _TIMEOUT_SECONDS)[0]
-    return Run(ranks, q_heads, kv_heads, **measured)
+def measure(ranks: int, *, rounds: int = 5, shrink: int = 1, **heads: int) -> Run:
+    """Starts the ranks. `heads` replace the workloads' own, and `shrink` divides every length."""
+    requests = {}
+    for name, (request, _) in WORKLOADS.items():
+        q_len, kv_len = max(1, request.q_len // shrink), request.kv_len // shrink
+        request = replace(request, q_len=q_len, kv_len=kv_len, **heads)
+        if request.q_heads % request.kv_heads:
+            raise ValueError(
+                f"--q-heads ({request.q_heads}) must be a multiple of --kv-heads "
+                f"({request.kv_heads}); give both"
+            )
+        requests[name] = asdict(request)
+    job = {"requests": requests, "rounds": rounds}
+    return Run(ranks, **_ranks.launch(_measure_on_rank, job, ranks, _TIMEOUT_SECONDS)[0])
 
 
 def _measure_on_rank(**job: Any) -> dict[str, Any]:
@@ -84,13 +82,14 @@ def _measure_on_rank(**job: Any) -> dict[str, Any]:
 def describe(run: Run) -> list[str | Table]:
     machine = run.machine()
     return [
-        f"{run.ranks} ranks of one thread on gloo over loopback; {run.q_heads} query and "
-        f"{run.kv_heads} KV heads of size 128, bfloat16. One rank reaches "
+        f"{run.ranks} ranks of one thread on gloo over loopback, with heads of size 128 in "
+        "bfloat16. One rank reaches "
         f"{machine.operations_per_second / 1e9:.0f} GFLOP/s and "
         f"{machine.memory_bytes_per_second / 1e9:.1f} GB/s; the link "
         f"{machine.link_bytes_per_second / 1e9:.1f} GB/s and "
         f"{machine.seconds_per_message * 1e6:.0f} µs a message.",
         _speeds(run, machine),
+        "The limit is the speed-up of ranks that divide the heads and exchange nothing.",
         _traffic(run),
         _projection(machine),
     ]
@@ -99,18 +98,24 @@ def describe(run: Run) -> list[str | Table]:
 def _speeds(run: Run, machine: Machine) -> Table:
     rows = []
     for name, measured in run.workloads.items():
-        speedup = Spread.of_ratios(measured["alone"], measured["together"])
+        request = run.request(name)
+        alone, together, apart = (measured[side] for side in ("alone", "together", "apart"))
+        speedup = Spread.of_ratios(alone, together)
         target = WORKLOADS[name][1] if run.ranks == 2 else None
-        times = [statistics.median(measured[side]) for side in ("alone", "together")]
-        times.append(rank_costs.seconds(run.request(name), run.ranks, machine))
-        verdict = f"{target}x {'met' if speedup.median >= target else 'missed'}" if target else ""
-        title = f"{name} ({measured['q_len']}, {measured['kv_len']})"
-        cells = [f"{seconds * 1e3:,.1f}" for seconds in times]
+        modelled = rank_costs.seconds(request, run.ranks, machine)
+        times = (statistics.median(alone), statistics.median(together), modelled)
         rows.append(
-            [title, *cells, format_ratio(speedup), verdict, f"{measured['difference']:.0e}"]
+            [
+                f"{name} ({request.q_len}, {request.kv_len})",
+                f"{request.q_heads} / {request.kv_heads}",
+                *(f"{seconds * 1e3:,.1f}" for seconds in times),
+                format_ratio(speedup),
+                format_ratio(Spread.of_ratios(alone, apart)) if apart else "",
+                f"{target}x {'met' if speedup.median >= target else 'missed'}" if target else "",
+            ]
         )
-    header = ["Workload", "1 rank", f"{run.ranks} ranks", "Cost model", "Speed-up", "Target"]
-    return Table("Milliseconds per call", [*header, "Worst row's difference"], rows, numeric=True)
+    header = ["Workload", "Heads", "1 rank", f"{run.ranks} ranks", "Cost model", "Speed-up"]
+    return Table("Milliseconds per call", [*header, "Limit", "Target"], rows, numeric=True)
 
 
 def _traffic(run: Run) -> Table:
