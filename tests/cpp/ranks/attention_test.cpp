@@ -1,3 +1,5 @@
+#include <sys/resource.h>
+
 #include "ranks/ranks.hpp"
 #include "ranks/trial.hpp"
 
@@ -26,6 +28,12 @@ TEST(RanksMatchTheOracle, Grid3x1) { sweep({.pcp = 3}, 12); }
 TEST(RanksMatchTheOracle, Grid5x1) { sweep({.pcp = 5}, 4); }
 TEST(RanksMatchTheOracle, Grid2x4) { sweep({.pcp = 2, .dcp = 4}, 3); }
 TEST(RanksMatchTheOracle, Grid2x2InsideTp4) { sweep({.pcp = 2, .dcp = 2, .tp = 4}, 2); }
+
+TEST(RanksMatchTheOracle, WithSeveralThreadsEach) {
+  set_num_threads(3);
+  sweep({.pcp = 2}, 2);
+  set_num_threads(1);
+}
 
 TEST(Ranks, DraftsAreMaskedByGlobalPosition) {
   for (const Grid grid : {Grid{.pcp = 2}, Grid{.dcp = 2}}) {
@@ -108,6 +116,19 @@ TEST(Ranks, ReplayWithPaddingKeepsNoOldLength) {
     EXPECT_TRUE(are_near(steps.ramp(plan), {3.5, 3.5, 0}));
     plan.update(steps.batch({1, 1, 1}, {2, 14, 0}));
     EXPECT_TRUE(are_near(steps.ramp(plan), {0.5, 6.5, 0}));
+  });
+}
+
+TEST(Ranks, ALargeCapacityCostsAShortRequestNothing) {
+  on_ranks(8, [&](Communicator& communicator) {
+    Steps steps(communicator, {.pcp = 8});
+    // A 16-bit mask of this length would take 128 GiB on each rank.
+    const PlanOptions capacity{.max_requests = 1, .max_tokens = 262144, .max_kv_len = 262144};
+    ParallelPlan plan = steps.plan({3}, {3}, {.decode_threshold = 1}, capacity);
+    EXPECT_TRUE(are_near(steps.ramp(plan), {0, 0.5, 1}));
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    EXPECT_LT(usage.ru_maxrss, 2 << 20) << "KiB";
   });
 }
 
