@@ -42,6 +42,9 @@ def launch(
             "timeout": timeout,
             "folder": folder,
         }
+        # The ranks import what this process would, and nothing else from the current folder.
+        imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
+        fixed = imports | {"GLOO_SOCKET_IFNAME": "lo"}
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for rank, (cpus, num_cores) in enumerate(_share_cores(count)):
@@ -50,7 +53,7 @@ def launch(
                     [sys.executable, "-m", __name__],
                     stdin=subprocess.PIPE,
                     bufsize=0,
-                    env=environment | {"GLOO_SOCKET_IFNAME": "lo"},
+                    env=environment | fixed,
                     start_new_session=True,  # Ctrl-C reaches only the launcher, which ends them.
                 )
                 processes.append(process)

@@ -2,9 +2,11 @@
 
 import os
 import signal
+import sys
 from typing import Any
 
 from splitfuse import _ranks
+from splitfuse._core import CommunicationError
 from splitfuse._extras import require
 
 
@@ -37,7 +39,11 @@ def generate_on_ranks(count: int, **job: Any) -> None:
         return
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler waits for the other ranks.
     _ranks.join(job["timeout"])
-    generate_on_rank(**job)
+    try:
+        generate_on_rank(**job)
+    except CommunicationError as error:
+        print(f"splitfuse: {error}", file=sys.stderr, flush=True)
+        os._exit(1)  # An orderly exit would wait for the lost rank all over again.
 
     import torch.distributed as dist
 
@@ -51,7 +57,7 @@ def generate_on_rank(
     from transformers.utils import logging
 
     from splitfuse.cli import generation, models
-    from splitfuse.distributed import CommunicationError, TorchCommunicator
+    from splitfuse.distributed import TorchCommunicator
     from splitfuse.transformers.cache import CACHE_KEYWORD
     from splitfuse.transformers.parallel import NAME, spread
 

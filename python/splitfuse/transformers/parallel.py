@@ -247,7 +247,9 @@ class ShardedCache(Cache):
         logits = next(part for part in output[:2] if part.ndim == 3)  # A loss may come first.
         group, patience = self._communicator.group, timedelta(seconds=self._communicator.timeout)
         try:
-            dist.broadcast(logits, group=group, group_src=0, async_op=True).wait(patience)
+            work = dist.broadcast(logits, group=group, group_src=0, async_op=True)
+            assert work is not None
+            work.wait(patience)
         except RuntimeError as error:
             raise CommunicationError("a rank was lost while the logits were shared") from error
 
