@@ -41,17 +41,23 @@ def generate(
     model: Annotated[
         str, Option("--model", "-m", help="A name on the Hugging Face hub, or a folder.")
     ] = DEFAULT_MODEL,
-    dtype: Annotated[WeightType, Option(help="The type of the weights.")] = WeightType.FLOAT32,
+    dtype: Annotated[
+        WeightType, Option(metavar="TYPE", help="The weights: float32, bfloat16 or float16.")
+    ] = WeightType.FLOAT32,
     kv_dtype: Annotated[
-        CacheType | None, Option(help="The type of the KV cache.", show_default="as --dtype")
+        CacheType | None,
+        Option(
+            metavar="TYPE", help="The KV cache: one of those, or int8.", show_default="as --dtype"
+        ),
     ] = None,
     max_new_tokens: Annotated[
-        int, Option("--max-new-tokens", "-n", min=1, help="Stop after this many tokens.")
+        int,
+        Option("--max-new-tokens", "-n", min=1, metavar="N", help="Stop after this many tokens."),
     ] = 256,
     temperature: Annotated[
-        float, Option(min=0, help="Sample at this temperature; 0 is greedy.")
+        float, Option(metavar="T", help="Sample at this temperature; 0 is greedy.")
     ] = 0.0,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
+    seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
     chat: Annotated[
         bool, Option("--chat/--raw", help="Apply the model's chat template, if it has one.")
     ] = True,
@@ -72,6 +78,8 @@ def generate(
     ] = 300.0,
 ) -> None:
     """Generate text with a Transformers model. Text goes to stdout, and speeds to stderr."""
+    if temperature != 0 and not 1e-6 <= temperature <= 1e6:
+        raise ValueError(f"--temperature is {temperature}, but must be 0, or from 1e-6 to 1e6")
     if (num_ranks := count_ranks(ranks)) > 1:
         if compare:
             raise ValueError(f"--compare needs a single rank, but there are {num_ranks}")

@@ -47,7 +47,7 @@ def run(task: Task, terminal: Terminal, *, stock: bool = False, **options: Any) 
     name = "Stock attention" if stock else f"splitfuse, {task.kv_dtype} cache"
     terminal.note(f"\n{name}: reading {prompt_length:,} prompt tokens")
     if task.temperature > 0:
-        torch.manual_seed(task.seed)
+        torch.manual_seed(task.seed % 2**64)
         options |= {"do_sample": True, "temperature": task.temperature}
     result = time_generation(
         task.model,

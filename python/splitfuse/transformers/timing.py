@@ -11,6 +11,14 @@ from transformers.generation.streamers import BaseStreamer
 from splitfuse.transformers.attention import NAME
 from splitfuse.transformers.cache import CACHE_KEYWORD, PagedCache
 
+# A checkpoint's generation config may ask for something else.
+_PLAIN_DECODING = {
+    "do_sample": False,
+    "num_beams": 1,
+    "use_cache": True,
+    "cache_implementation": None,
+}
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -59,7 +67,6 @@ def time_generation(
             if model.config._attn_implementation != attention:
                 raise ValueError(f"{type(model).__name__} cannot take another attention function")
             options = {CACHE_KEYWORD: PagedCache(model.config, kv_dtype), **options}
-        defaults = {"do_sample": False, "cache_implementation": None, "use_cache": True}
         clock = _Clock(streamer)
         with torch.inference_mode():
             output = model.generate(
@@ -67,7 +74,7 @@ def time_generation(
                 attention_mask=torch.ones_like(prompt_ids),
                 max_new_tokens=max_new_tokens,
                 streamer=clock,
-                **defaults | options,
+                **_PLAIN_DECODING | options,
             )
     finally:
         model.set_attn_implementation(original)
