@@ -18,7 +18,7 @@ NAME = "splitfuse"
 
 @torch.compiler.disable
 def attend(
-    module: torch.nn.Module,
+    module: Any,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -43,15 +43,15 @@ def attend(
             return packed.attend(query, key, value, keywords, kwargs), None
         pattern = pattern.with_mask(packed.block_diagonal(query, key, kwargs))
 
+    step = None
     if stored := stored_in_pages(key, value):
-        cache, step = stored.cache, stored.step
-        place = (step.page_table, step.first_slot)
+        cache, step = stored
     else:
-        cache, step, place = sf.KVCache.wrap(*of_one_type(rows(key), rows(value))), None, ()
+        cache = sf.KVCache.wrap(*of_one_type(rows(key), rows(value)))
     kind = (step, num_q_heads, key.shape, value.shape)
     plan = pattern.plans.get(kind)
     if plan is None:
-        plan = pattern.plans[kind] = pattern.plan(cache, num_q_heads, *place)
+        plan = pattern.plans[kind] = pattern.plan(cache, num_q_heads, step)
     return plan.run(rows(query).transpose(1, 2), cache, **keywords.run, **pattern.run_options), None
 
 

@@ -1,6 +1,7 @@
 """A Transformers cache that keeps K and V in pages, so that a step copies only its own tokens."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -93,7 +94,7 @@ class PagedCache(Cache):
         self._select(lambda rows: rows.repeat_interleave(repeats))
         super().batch_repeat_interleave(repeats)
 
-    def _select(self, choose: Any) -> None:
+    def _select(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
         for table in self._tables.values():
             if table.length > 0:
                 table.select(choose(torch.arange(len(table.ids))).tolist())

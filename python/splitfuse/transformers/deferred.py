@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+_CPU = torch.device("cpu")
+
 
 class Deferred(torch.Tensor):
     """Has a shape and a type, and calls `compute` on the first operation that needs its values."""
@@ -18,7 +20,7 @@ class Deferred(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, shape: tuple[int, ...], dtype: torch.dtype, *_: Any) -> Any:
-        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device="cpu")
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=_CPU)
 
     def compute(self) -> torch.Tensor:
         raise NotImplementedError
@@ -36,7 +38,11 @@ class Deferred(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        # Inference mode sends even a `to` that changes nothing here. Its parts need no values.
+        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]

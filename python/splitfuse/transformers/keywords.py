@@ -38,7 +38,8 @@ def read_keywords(module: torch.nn.Module, kwargs: dict[str, Any]) -> Keywords:
     for name in kwargs.keys() - _ACCEPTED:
         value = kwargs[name]
         if value is not None and (name not in _REFUSED or torch.is_tensor(value) or value):
-            _require_ignorable(type(module), name)
+            layer: type = type(module)
+            _require_ignorable(layer, name)
     causal = kwargs.get("is_causal")
     size = kwargs.get("sliding_window")
     return Keywords(

@@ -91,7 +91,8 @@ class PageTable:
 class Pages:
     """One layer's keys and values, in tensors that longer ones replace as the pool grows."""
 
-    def __init__(self, arrays: dict[str, torch.Tensor]) -> None:
+    def __init__(self, arrays: dict[str, Any]) -> None:
+        """`arrays` are the arguments of `KVCache.wrap`."""
         self.arrays = arrays
         self.cache = sf.KVCache.wrap(**arrays)
         self.num_pages = len(arrays["keys"])
@@ -127,24 +128,24 @@ class Stored(NamedTuple):
     cache: sf.KVCache
     step: Step
 
-    def gather(self, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """Copies them out, as [batch, heads, tokens, dim]."""
+    def gather(self, side: int, dtype: torch.dtype) -> torch.Tensor:
+        """Copies out the keys (side 0) or the values (side 1), as [batch, heads, tokens, dim]."""
         pages, rows = np.divmod(
             np.arange(self.step.first_slot, self.step.end), self.cache.page_size
         )
         slots = self.step.page_table[:, pages].astype(np.int64) * self.cache.page_size + rows
-        keys, values = self.cache.read(torch.from_numpy(slots.ravel()), dtype=dtype)
-        return tuple(x.unflatten(0, slots.shape).transpose(1, 2) for x in (keys, values))
+        states = self.cache.read(torch.from_numpy(slots.ravel()), dtype=dtype)[side]
+        return torch.as_tensor(states).unflatten(0, slots.shape).transpose(1, 2).contiguous()
 
 
 class PagedStates(Deferred):
-    """A layer's keys (side 0) or values (side 1), left in their pages."""
+    """A layer's keys or values, left in their pages."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, stored: Stored, side: int):
         self.stored, self.side = stored, side
 
     def compute(self) -> torch.Tensor:
-        return self.stored.gather(self.dtype)[self.side].contiguous()
+        return self.stored.gather(self.side, self.dtype)
 
 
 def stored_in_pages(key: torch.Tensor, value: torch.Tensor) -> Stored | None:

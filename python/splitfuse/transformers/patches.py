@@ -43,7 +43,7 @@ def _skip_gathering() -> None:
     def update(
         self: Any, key_states: Any, value_states: Any, layer_idx: int, *args: Any, **options: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        kwargs = options.get("kwargs", args[0] if args else None)
+        kwargs: Any = options.get("kwargs", args[0] if args else None)
         is_ours = self.config._attn_implementation == NAME and isinstance(kwargs, dict)
         if not (is_ours and reads_in_place(self, layer_idx)):
             return stock(self, key_states, value_states, layer_idx, *args, **options)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import splitfuse as sf
+from splitfuse.transformers.pages import Step
 
 
 @dataclass(eq=False)
@@ -34,14 +35,9 @@ class Pattern:
             return replace(self, mask=mask if self.mask is None else self.mask & mask)
         return replace(self, bias=mask if self.bias is None else self.bias + mask)
 
-    def plan(
-        self,
-        cache: sf.KVCache,
-        num_q_heads: int,
-        page_table: Any = None,
-        first_slot: int = 0,
-    ) -> sf.Plan:
-        """A new plan, for keys that begin at `first_slot` of each request's pages."""
+    def plan(self, cache: sf.KVCache, num_q_heads: int, step: Step | None) -> sf.Plan:
+        """A new plan. Without the `step` of a paged cache, each request has one page."""
+        page_table, first_slot = (step.page_table, step.first_slot) if step else (None, 0)
         starts, lengths = self._runs or ([0] * self.num_requests, [self.kv_len] * self.num_requests)
         batch = sf.Batch(
             [self.q_len] * self.num_requests,
@@ -53,7 +49,7 @@ class Pattern:
         return sf.Plan(batch, cache, num_q_heads, causal=self.causal, window=self.window)
 
     @cached_property
-    def run_options(self) -> dict[str, torch.Tensor | None]:
+    def run_options(self) -> dict[str, Any]:
         """What the plans leave to `Plan.run`."""
         mask = self.mask
         if self.padding_mask is not None and self._runs is None:
