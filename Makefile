@@ -108,7 +108,7 @@ format: $(VENV_READY) ## Format the C++ and the Python
 stubs: extension ## Regenerate python/splitfuse/_core.pyi
 	$(IN_VENV) python python/bindings/generate_stub.py python/splitfuse/_core.pyi
 
-clean: ## Remove what was built, but not the environments
+clean: ## Remove what was built, but not .venv
 	rm -rf build dist python/splitfuse/*.so
 
 include $(wildcard mk/*.mk)
