@@ -84,8 +84,8 @@ TEST(KnownAnswers, ANanQueryGivesNanAndHarmsNoOtherRow) {
   for (const int64_t length : {4, 16, 80}) {
     const Ramp ramp({length}, {length}, {.head_dim = 8});
     fill(ramp.q.slice(0, 2, 3), {kNaN});
-    std::vector<Ramp::Seen> rows;
-    for (int row = 0; row < length; ++row) rows.push_back({row / 2.0, row + 1.0});
+    std::vector<Ramp::Seen> rows(length);
+    for (int row = 0; row < length; ++row) rows[row] = {row / 2.0, row + 1.0};
     rows[2] = {kNaN, kNaN};
     for_each_isa([&] {
       ramp.attend();

@@ -62,6 +62,7 @@ TEST(Merge, MatchesTheOracleInAnyOrderAndGrouping) {
     shape.push_back(random.one_in(8) ? 1024 : random.between(1, 140));
     std::vector<Partial> parts(random.pick({2, 3, 4, 9, 70}));
     std::vector<Result> results;
+    results.reserve(parts.size());
     for (Partial& part : parts) results.push_back((part = draw_partial(shape, random)).result());
     const Result expected = merged(results);
 

@@ -189,16 +189,10 @@ void fuzz_merge(Random& shape, Random& harm, int64_t num_faults) {
       mismatch(out, lse, merged(parts), epsilon({out.dtype}), Exempt::kHugeScoresAndCancellation));
 }
 
-}  // namespace
-}  // namespace splitfuse::test
-
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
-extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace splitfuse;
-  using namespace splitfuse::test;
+void fuzz(const uint8_t* data, size_t size) {
   // The damage has bytes of its own, so that the fuzzer can vary it and keep the case.
   constexpr size_t kHarmBytes = 28;
-  if (size <= kHarmBytes) return 0;
+  if (size <= kHarmBytes) return;
   Random harm({data, kHarmBytes});
   Random shape({data + kHarmBytes, size - kHarmBytes});
 
@@ -209,5 +203,12 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   (scenario < 8    ? fuzz_attention
    : scenario == 8 ? fuzz_cache
                    : fuzz_merge)(shape, harm, num_faults);
+}
+
+}  // namespace
+}  // namespace splitfuse::test
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  splitfuse::test::fuzz(data, size);
   return 0;
 }
