@@ -1,7 +1,7 @@
 #include "parallel/link.hpp"
 
 #include <algorithm>
-#include <compare>
+#include <tuple>
 #include <utility>
 
 #include "core/require.hpp"
@@ -18,7 +18,9 @@ struct Ballot {
   struct Vote {
     int64_t value = 0;
     int64_t rank = 0;
-    friend auto operator<=>(const Vote&, const Vote&) = default;
+    bool operator<(const Vote& other) const {
+      return std::tie(value, rank) < std::tie(other.value, other.rank);
+    }
   };
 
   void join(const Ballot& other) {
