@@ -17,6 +17,7 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
 
+include(cmake/targets.cmake)
 add_subdirectory(src)
 
 if(SPLITFUSE_INSTALL)

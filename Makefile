@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help demo test test-cpp test-python test-package lint format stubs clean \
+.PHONY: help demo test test-cpp test-python test-package lint format microbenchmarks stubs clean \
 	toolchain test-tools extension build
 
 # ---- Tools, for this file and mk/*.mk ----
@@ -104,6 +104,12 @@ format: $(VENV_READY) ## Format the C++ and the Python
 	@clang-format -i $(CPP_FILES)
 	$(IN_VENV) ruff check --select I --fix
 	$(IN_VENV) ruff format
+
+microbenchmarks: toolchain ## Time the micro-kernels with Google Benchmark
+	@$(APT_INSTALL) libbenchmark-dev
+	cmake -S . -B build/benchmarks -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_BENCHMARKS=ON
+	cmake --build build/benchmarks
+	build/benchmarks/benchmarks/splitfuse_microbenchmarks
 
 stubs: extension ## Regenerate python/splitfuse/_core.pyi
 	$(IN_VENV) python python/bindings/generate_stub.py python/splitfuse/_core.pyi

@@ -30,7 +30,7 @@ class Plan {
   /// Attends q [tokens, q_heads, head_dim] to `cache`, into out [tokens, q_heads, value_dim] of the
   /// query's type or float32. Both may instead be [requests, queries, q_heads, dim], with each
   /// request's tokens first. Any strides will do if the last axis is contiguous. Rows that see no
-  /// key, and rows beyond the batch's tokens, get 0 and an LSE of -inf.
+  /// key, and rows beyond the batch's tokens, get 0 and an LSE of -inf. `out` may be `q` itself.
   void run(const ConstView& q, const KVCache& cache, const View& out,
            const RunOptions& options = {});
 

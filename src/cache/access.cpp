@@ -123,6 +123,13 @@ void check_indices(const Indices& indices, int64_t least, int64_t count) {
   }
 }
 
+/// Slots are dealt to tasks in short runs, so that tokens with the same slot meet in order. The
+/// hash spreads slots that lie a page apart, as those of a decode step do.
+int64_t task_of(int64_t slot, int64_t num_tasks) {
+  const uint64_t hash = static_cast<uint64_t>(slot / 16) * 0x9E3779B97F4A7C15U >> 32U;
+  return static_cast<int64_t>(hash * num_tasks >> 32U);
+}
+
 /// Stores the row that `first` and the optional `rest` make together.
 void write_row(const Kernels& kernels, const Side& side, Place place, const ConstView& first,
                const ConstView& rest, int64_t token) {
@@ -249,9 +256,6 @@ void KVCache::write(const ConstView& k, const ConstView& v, const ConstView& slo
   const Indices targets("slots", slots, "tokens", {tokens});
   check_indices(targets, -1, num_slots);
 
-  // Slots are dealt to tasks in short runs, so that tokens with the same slot meet in order.
-  constexpr int64_t kRun = 16;
-  constexpr int64_t kBytesPerTask = 64 << 10;
   const int64_t tasks = std::clamp<int64_t>(
       tokens / ceil_div(kBytesPerTask, bytes_per_token(cache)), 1, num_threads());
   const Kernels& code = kernels();
@@ -259,10 +263,7 @@ void KVCache::write(const ConstView& k, const ConstView& v, const ConstView& slo
     for (int64_t token = 0; token < tokens; ++token) {
       const int64_t slot = targets[token];
       if (slot < 0 || slot >= num_slots) continue;
-      // The multiplier spreads slots that lie a page apart, as those of a decode step do.
-      if (static_cast<int64_t>((slot / kRun * uint64_t{0x9E3779B97F4A7C15} >> 32U) * tasks >>
-                               32U) != task)
-        continue;
+      if (task_of(slot, tasks) != task) continue;
       for (Place place{slot / page_size, 0, slot % page_size}; place.head < heads; ++place.head) {
         write_row(code, keys, place, k, k_rope, token);
         if (!cache.values_in_keys) write_row(code, values, place, v, {}, token);

@@ -9,6 +9,9 @@
 
 namespace splitfuse {
 
+/// Moving this much takes a few microseconds: the cost of waking a thread.
+inline constexpr int64_t kBytesPerTask = 64 << 10;
+
 /// Calls body(0) to body(count - 1) through the host's parallel-for, or OpenMP.
 void run_workers(int count, const std::function<void(int)>& body);
 
@@ -32,7 +35,6 @@ void run_tasks(int64_t count, int max_workers, const Task& task) {
 /// Calls task(begin, end) on ranges that cover [0, count), for work that moves memory.
 template <class Task>
 void run_ranges(int64_t count, int64_t bytes_per_index, const Task& task) {
-  constexpr int64_t kBytesPerTask = 64 << 10;  // A few microseconds: the cost of waking a thread.
   const int64_t step = std::max<int64_t>(1, kBytesPerTask / std::max<int64_t>(1, bytes_per_index));
   run_tasks((count + step - 1) / step, num_threads(), [&](int64_t index, int /*worker*/) {
     task(index * step, std::min(count, (index + 1) * step));

@@ -33,7 +33,7 @@ class Attention {
         kernel_(call, work, span_rows),
         rows_(call, item),
         rules_(call, item, rows_),
-        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, Kernel::kMaxWidth))),
+        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
   void run() {
@@ -56,10 +56,10 @@ class Attention {
     Block* block = work_.blocks;
     float* free = work_.rows;
     for (int head = item_.first_head; head < item_.first_head + item_.num_heads; ++head) {
-      for (int row = 0; row < item_.num_rows; row += Kernel::kMaxWidth, ++block) {
+      for (int row = 0; row < item_.num_rows; row += kernel_.max_width(), ++block) {
         block->head = head;
         block->first_row = item_.first_row + row;
-        block->num_rows = std::min(item_.num_rows - row, Kernel::kMaxWidth);
+        block->num_rows = std::min(item_.num_rows - row, kernel_.max_width());
         block->width = kernel_.width_for(block->num_rows);
         block->queries = free;
         block->outputs = block->queries + block->width * kernel_.depth().stride;

@@ -11,6 +11,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
+#include "core/buffer.hpp"
 #include "kernel/block.hpp"
 #include "kernel/call.hpp"
 #include "kernel/rows.hpp"
@@ -65,8 +66,9 @@ class ItemRows {
     const int64_t num_bytes = array.dim * size_of(array.dtype);
     for_each(block, [&](int /*row*/, const Token& token, int head) {
       const std::byte* row = array.at(token.place, head);
-      for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine)
+      for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine) {
         __builtin_prefetch(row + offset);
+      }
     });
   }
 
@@ -87,7 +89,7 @@ class ItemRows {
     for_each(block, [&](int row, const Token& token, int head) {
       block.seen_by_any = block.seen_by_any | token.visible;
       block.seen_by_all = block.seen_by_all & token.visible;
-      for (int lane = row; lane < kMaxRows; lane += block.width) {
+      for (int lane = row; lane < std::max(block.width, kLanes); lane += block.width) {
         lo[lane] = token.visible.lo;
         hi[lane] = token.visible.hi;
         position[lane] = token.position;

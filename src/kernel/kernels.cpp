@@ -8,7 +8,7 @@
 #include "kernel/rows.hpp"
 #include "simd/target.hpp"
 
-SPLITFUSE_TARGET_BEGIN
+namespace splitfuse::SPLITFUSE_TARGET {
 
 extern const Kernels kKernels;
 constinit const Kernels kKernels{
@@ -22,4 +22,4 @@ constinit const Kernels kKernels{
     .probes = &kProbes,
 };
 
-SPLITFUSE_TARGET_END
+}  // namespace splitfuse::SPLITFUSE_TARGET

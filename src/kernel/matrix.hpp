@@ -53,6 +53,7 @@ class MatrixKernel {
   [[nodiscard]] static int64_t row_stride() { return 1; }
   [[nodiscard]] static int64_t channel_stride(const Block& block) { return block.width; }
 
+  static int max_width() { return kMaxWidth; }
   static int width_for(int num_rows) { return num_rows <= kLanes ? kLanes : kMaxWidth; }
 
   template <class Use>

@@ -30,7 +30,7 @@ class Prefetcher {
       const uintptr_t burst = bursts_[position_ >> kFractionBits];
       SPLITFUSE_UNROLL
       for (int64_t offset = 0; offset < kBurst; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(burst + offset));  // NOLINT(*-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(burst + offset));
       }
       position_ += rounds * rate_;
     }

@@ -24,7 +24,6 @@ SPLITFUSE_TARGET_BEGIN
 /// A block's sums are [row][channel].
 class StreamingKernel {
  public:
-  static constexpr int kMaxWidth = kLanes;
   static constexpr bool kReadsValuesLate = true;
   template <class S>
   static constexpr int kKeyStep = kAccumulators;
@@ -38,7 +37,8 @@ class StreamingKernel {
   StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : call_(call),
         work_(work),
-        by_channels_(num_rows <= 4 && !call.cache.rope && call.head_dim % kLanes == 0),
+        by_channels_(scores_by_channels(call, num_rows)),
+        is_one_row_(by_channels_ && num_rows == 1),
         depth_(call, keys_in_pairs(call) && (!by_channels_ || call.head_dim % (2 * kLanes) == 0)),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes(), num_rows)) {}
 
@@ -48,8 +48,9 @@ class StreamingKernel {
   [[nodiscard]] static int64_t channel_stride(const Block& /*block*/) { return 1; }
   [[nodiscard]] static const float* outputs_by_row(const Block& block) { return block.outputs; }
 
+  [[nodiscard]] int max_width() const { return by_channels_ ? 4 : kLanes; }
   [[nodiscard]] int width_for(int num_rows) const {
-    if (by_channels_ && num_rows == 1) return 1;
+    if (is_one_row_) return 1;
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, 4))));
   }
 
@@ -57,8 +58,8 @@ class StreamingKernel {
   SPLITFUSE_INLINE static void with_shape(const Block& block, const Use& use) {
     if (block.width == 1) return use(Shape<1>());
     if (block.width == 4) return use(Shape<4>());
-    if (block.width == 8) return use(Shape<std::min(8, kMaxWidth)>());
-    use(Shape<kMaxWidth>());
+    if (block.width == 8) return use(Shape<std::min(8, kLanes)>());
+    use(Shape<kLanes>());
   }
 
   void load_queries(const ItemRows& rows, const Block& block) const {
@@ -67,7 +68,7 @@ class StreamingKernel {
   }
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
-    value_pairs_ = num_rows > 1 && values_in_pairs(call_, tile);
+    value_pairs_ = !is_one_row_ && values_in_pairs(call_, tile);
     const bool packs = !by_channels_ && !is_whole_lines(tile.source());
     ahead_ = prefetcher.start(
         ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, depth_) : 0));
@@ -110,6 +111,12 @@ class StreamingKernel {
   }
 
  private:
+  /// Converting 16-bit keys for each of two blocks is still a tenth faster than packing them once.
+  static bool scores_by_channels(const Call& call, int64_t num_rows) {
+    const bool widens = !keys_in_pairs(call) && call.cache.keys.dtype != DType::kFloat32;
+    return num_rows <= (widens ? 8 : 4) && !call.cache.rope && call.head_dim % kLanes == 0;
+  }
+
   /// Keys are prefetched one tile ahead, and on Zen 5 about 8 KB ahead is best. With many rows it
   /// matters more that their sums are loaded and stored less often.
   static int tile_keys_for(int64_t key_bytes, int64_t num_rows) {
@@ -125,11 +132,11 @@ class StreamingKernel {
   /// The most rounds that a tile's products take.
   [[nodiscard]] int64_t num_rounds(const KeyTile& tile, int num_rows) const {
     const int64_t keys = tile.padded_size();
-    const int rest = num_rows % kMaxWidth;
+    const int rest = num_rows % max_width();
     const int64_t lanes = num_rows - rest + (rest == 0 ? 0 : width_for(rest));
-    const int64_t for_scores = by_channels_
-                                   ? keys * (depth_.num_words / kLanes) / (lanes == 1 ? 4 : kQuads)
-                                   : keys * lanes * depth_.stride / (kAccumulators * kLanes);
+    const int64_t for_scores =
+        by_channels_ ? keys * lanes * depth_.num_words / ((is_one_row_ ? 4 : kLanes) * kLanes)
+                     : keys * lanes * depth_.stride / (kAccumulators * kLanes);
     const unsigned vectors = call_.value_dim / kLanes;
     const unsigned passes = vectors / kValueVectors + std::popcount(vectors % kValueVectors);
     return for_scores + (value_pairs_ ? keys / 2 : keys) * passes * ceil_div(num_rows, 4);
@@ -138,6 +145,7 @@ class StreamingKernel {
   const Call& call_;
   Workspace work_;
   bool by_channels_;
+  bool is_one_row_;
   Depth depth_;
   int tile_keys_;
   // Of the current tile.

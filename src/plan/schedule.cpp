@@ -10,7 +10,7 @@ namespace {
 
 /// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
 constexpr int64_t kItemsPerRequest = 512;
-constexpr int64_t kMinPieceKeys = 256;
+constexpr int64_t kMinPieceKeys = 512;
 /// With the costliest items first, threads then finish within a few percent of each other.
 constexpr int64_t kItemsPerThread = 8;
 /// Reading a key from memory takes about as long as multiplying it with this many rows.
@@ -18,9 +18,10 @@ constexpr int64_t kRowsPerRead = 16;
 /// Loading a row's query and storing its result take about as long as this many keys.
 constexpr int64_t kKeysPerRow = 16;
 
-/// A piece writes a partial for each row, and must be long enough to hide that.
-int64_t min_piece_keys(int64_t rows, int64_t heads) {
-  return std::clamp<int64_t>(64 * std::max(rows, heads), kMinPieceKeys, 1024);
+/// A piece starts on cold memory and writes a partial for each row, and must be long enough to hide
+/// that. Only a long request, which may have the machine to itself, trades this for more items.
+int64_t min_piece_keys(int64_t rows, int64_t keys) {
+  return rows <= 8 || keys >= 64 * kMinPieceKeys ? kMinPieceKeys : 2 * kMinPieceKeys;
 }
 
 }  // namespace
@@ -81,7 +82,7 @@ void Schedule::add_spans(const CheckedBatch& batch) {
 int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared) {
   const int64_t rows = num_tokens * group_;
   const int64_t wanted = kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep));
-  const int64_t most = keys.size() / min_piece_keys(rows, num_kv_heads_);
+  const int64_t most = keys.size() / min_piece_keys(rows, keys.size());
   const int64_t length = std::max(keys.size(), 1);
   const int64_t piece_keys =
       round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);
