@@ -43,7 +43,8 @@ class Attention {
     TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
     for (KeyTile tile; !walk.done(); walk.advance()) {
       tile.locate(walk.current());
-      attend_tile(tile, walk.ahead(Kernel::kReadsValuesLate));
+      const Region next = walk.next();
+      attend_tile(tile, {.values = Kernel::kReadsValuesLate ? walk.current() : next, .keys = next});
     }
     for (const Block& block : blocks_) {
       if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);

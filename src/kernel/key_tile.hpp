@@ -44,12 +44,11 @@ struct Segment {
   bool is_sinks = false;
 };
 
-/// Some keys of a segment, and some heads.
+/// Some keys of a segment, for one head.
 struct Region {
   const Segment* segment = nullptr;
   KeyRange keys{};
   int32_t head = 0;
-  int32_t num_heads = 1;
 
   [[nodiscard]] const KeySource& source() const { return *segment->source; }
   [[nodiscard]] int size() const { return keys.hi - keys.lo; }
@@ -69,13 +68,7 @@ struct Region {
   }
 };
 
-/// What to prefetch, in this order. Either may be empty.
-struct Ahead {
-  Region values{};
-  Region keys{};
-};
-
-/// Up to `kMaxTileKeys` keys of one head, located. Every array has a vector to spare.
+/// A region of up to `kMaxTileKeys` keys, located. Every array has a vector to spare.
 struct KeyTile : Region {
   using Rows = const std::byte * [kMaxTileKeys + kLanes];
 
@@ -87,7 +80,7 @@ struct KeyTile : Region {
 
   [[nodiscard]] int padded_size() const { return (size() + kKeyPadding - 1) & -kKeyPadding; }
 
-  void locate(const Region& region) {
+  [[gnu::flatten]] void locate(const Region& region) {
     Region::operator=(region);
     const KeySource& from = source();
     for_each_run([&](int64_t page, int64_t row, int index, int count) {

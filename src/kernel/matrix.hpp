@@ -45,10 +45,14 @@ class MatrixKernel {
   static constexpr int kMaxWidth = 2 * kLanes;
   static constexpr bool kReadsValuesLate = false;
 
-  MatrixKernel(const Call& call, const Workspace& work, int64_t /*num_rows*/)
-      : call_(call), work_(work), depth_(call, keys_in_pairs(call)), factor_(call.scale * kLog2E) {}
+  MatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
+      : call_(call),
+        work_(work),
+        depth_(call, keys_in_pairs(call)),
+        factor_(call.scale * kLog2E),
+        tile_keys_(tile_keys_for(depth_, num_rows)) {}
 
-  [[nodiscard]] static int tile_keys() { return kMaxTileKeys; }
+  [[nodiscard]] int tile_keys() const { return tile_keys_; }
   [[nodiscard]] const Depth& depth() const { return depth_; }
   [[nodiscard]] static int64_t row_stride() { return 1; }
   [[nodiscard]] static int64_t channel_stride(const Block& block) { return block.width; }
@@ -101,6 +105,13 @@ class MatrixKernel {
   }
 
  private:
+  /// A long tile loads and stores the sums less often. With few blocks to repay its packing, it
+  /// matters more that the packed keys stay in the L1 cache.
+  static int tile_keys_for(const Depth& depth, int64_t num_rows) {
+    if (num_rows > 128 || depth.stride <= 64) return kMaxTileKeys;
+    return depth.stride <= 128 ? 64 : 32;
+  }
+
   template <class S, bool Pairs>
   [[gnu::noinline]] void score_with(Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kKeys = kKeyStep<S>;
@@ -169,6 +180,7 @@ class MatrixKernel {
   Workspace work_;
   Depth depth_;
   float factor_;
+  int tile_keys_;
   // Of the current tile.
   bool value_pairs_ = false;
   Prefetcher::Cursor ahead_;

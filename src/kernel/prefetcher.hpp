@@ -15,6 +15,12 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// What to prefetch, in this order. Either may be empty.
+struct Ahead {
+  Region values{};
+  Region keys{};
+};
+
 /// Lists a region as bursts of four cache lines.
 class Prefetcher {
   static constexpr int64_t kBurst = 4 * kCacheLine;
@@ -53,7 +59,7 @@ class Prefetcher {
   };
 
   /// The cursor will have fetched them after `num_rounds` rounds, and must not go further.
-  Cursor start(const Ahead& ahead, int64_t num_rounds) {
+  [[gnu::flatten]] Cursor start(const Ahead& ahead, int64_t num_rounds) {
     count_ = 0;
     bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
     if (!ahead.values.keys.empty()) {
@@ -76,24 +82,25 @@ class Prefetcher {
  private:
   SPLITFUSE_INLINE void add(const Region& region, const Plane& plane) {
     const int64_t row_bytes = plane.row_bytes();
-    // Several heads come in one stretch where they lie side by side.
-    const bool side_by_side =
-        plane.head_stride > 0 && plane.head_stride <= 2 * row_bytes + kCacheLine;
-    const int64_t key_bytes =
-        row_bytes + (side_by_side ? (region.num_heads - 1) * plane.head_stride : 0);
-    const bool is_dense = plane.row_stride >= 0 && plane.row_stride < key_bytes + kCacheLine;
+    const int64_t stride = plane.row_stride;
+    const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
+    const bool is_burst = row_bytes > kCacheLine / 2 && row_bytes <= kBurst;
     region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) {
       const std::byte* first = plane.at(page, region.head, row);
-      if (is_dense) return add_stretch(first, key_bytes + (count - 1) * plane.row_stride);
-      for (int key = 0; key < count; ++key) add_stretch(first + key * plane.row_stride, key_bytes);
+      if (is_dense) return add_stretch(first, row_bytes + (count - 1) * stride);
+      if (is_burst) return add_bursts(first, stride, count);
+      for (int key = 0; key < count; ++key) add_stretch(first + key * stride, row_bytes);
     });
   }
 
   SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
     if (num_bytes <= kCacheLine) return __builtin_prefetch(first);
-    const auto count = static_cast<int>(
-        std::min<int64_t>((num_bytes + kBurst - 1) / kBurst, kMaxBursts - 1 - count_));
-    list_addresses(first, kBurst, count, bursts_ + count_);
+    add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
+  }
+
+  SPLITFUSE_INLINE void add_bursts(const std::byte* first, int64_t stride, int64_t wanted) {
+    const auto count = static_cast<int>(std::min<int64_t>(wanted, kMaxBursts - 1 - count_));
+    list_addresses(first, stride, count, bursts_ + count_);
     count_ += count;
   }
 

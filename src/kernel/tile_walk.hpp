@@ -44,21 +44,14 @@ class TileWalk {
   [[nodiscard]] const Region& current() const { return current_; }
   void advance() { current_ = next(); }
 
-  /// What to prefetch during this tile; it may be empty. That is the next tile, unless pages are
-  /// tokens first: memory is fastest in order, so each head then takes some of the next keys whole.
-  [[nodiscard]] Ahead ahead(bool reads_values_late) const {
-    const Plane& plane = current_.source().keys;
-    if (plane.head_stride >= plane.row_stride || item_.num_heads == 1) {
-      return {reads_values_late ? current_ : next(), next()};
+  /// The tile after the current one, which is empty at the end.
+  [[nodiscard]] Region next() const {
+    const Segment* segment = current_.segment;
+    if (current_.head + 1 < item_.first_head + item_.num_heads) {
+      return {segment, current_.keys, current_.head + 1};
     }
-    Region region = next_keys();
-    const int turn = current_.head - item_.first_head;
-    const int first = region.keys.lo;
-    const int count = region.keys.size();
-    region.keys = {first + count * turn / item_.num_heads,
-                   first + count * (turn + 1) / item_.num_heads};
-    region.num_heads = item_.num_heads;
-    return {region, region};
+    if (current_.keys.hi < segment->keys.hi) return start_of(segment, current_.keys.hi);
+    return start_of(segment + 1, segment[1].keys.lo);
   }
 
  private:
@@ -71,17 +64,6 @@ class TileWalk {
 
   [[nodiscard]] Region start_of(const Segment* segment, int32_t first_key) const {
     return {segment, segment->keys & KeyRange{first_key, first_key + tile_keys_}, item_.first_head};
-  }
-
-  [[nodiscard]] Region next_keys() const {
-    const Segment* segment = current_.segment;
-    if (current_.keys.hi < segment->keys.hi) return start_of(segment, current_.keys.hi);
-    return start_of(segment + 1, segment[1].keys.lo);
-  }
-
-  [[nodiscard]] Region next() const {
-    if (current_.head + 1 == item_.first_head + item_.num_heads) return next_keys();
-    return {current_.segment, current_.keys, current_.head + 1};
   }
 
   const WorkItem& item_;

@@ -11,8 +11,6 @@ namespace {
 /// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
 constexpr int64_t kItemsPerRequest = 512;
 constexpr int64_t kMinPieceKeys = 512;
-/// With the costliest items first, threads then finish within a few percent of each other.
-constexpr int64_t kItemsPerThread = 8;
 /// Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr int64_t kRowsPerRead = 16;
 /// Loading a row's query and storing its result take about as long as this many keys.
@@ -22,6 +20,14 @@ constexpr int64_t kKeysPerRow = 16;
 /// that. Only a long request, which may have the machine to itself, trades this for more items.
 int64_t min_piece_keys(int64_t rows, int64_t keys) {
   return rows <= 8 || keys >= 64 * kMinPieceKeys ? kMinPieceKeys : 2 * kMinPieceKeys;
+}
+
+/// With the costliest first, eight items to a thread end within a few percent of each other. In a
+/// small step two will do, since smaller items would pack more often and read in shorter stretches.
+int64_t target_cost(int64_t total_cost, int64_t num_threads) {
+  constexpr int64_t kSmallItem = 20'000'000;  // About 0.1 ms.
+  if (num_threads == 1) return total_cost;
+  return std::clamp(kSmallItem, total_cost / (8 * num_threads), total_cost / (2 * num_threads));
 }
 
 }  // namespace
@@ -46,8 +52,7 @@ void Schedule::assign(const CheckedBatch& batch, int num_threads) {
   total_cost = static_cast<int64_t>(std::min(estimate, 0x1p62));
   items.clear();
   max_item_rows = 0;
-  const int64_t target =
-      num_threads == 1 ? total_cost : total_cost / (num_threads * kItemsPerThread);
+  const int64_t target = target_cost(total_cost, num_threads);
   for (int32_t number = 0; number < std::ssize(spans); ++number) add_items(number, target);
   std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
     return std::tie(b.cost, a.span, a.piece, a.first_head, a.first_row) <
