@@ -49,13 +49,15 @@ fuzz: sanitized-build ## Fuzz for FUZZ_SECONDS, keeping the corpus in build/corp
 	mkdir -p build/corpus
 	$(FUZZER) -max_total_time=$(FUZZ_SECONDS) build/corpus
 
+# TSan cannot see into the OpenMP runtime, so the tests that start its threads are left out.
 test-threads: clang-test-tools ## The concurrency tests under TSan
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
 		-DSPLITFUSE_TEST_FILES=runtime_test.cpp
 	cmake --build build/threads --target splitfuse_tests splitfuse_thread_rank_tests
 	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency.*'
-	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS)
+	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS) \
+		--gtest_filter='-*.WithSeveralThreadsEach'
 
 test-aarch64: cpp-test-tools ## The C++ tests on NEON, under QEMU
 	@$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user googletest

@@ -23,12 +23,11 @@ std::optional<int64_t> draw_optional(Random& random) {
   return draw_integer(random, 1);
 }
 
-/// Never a wider type, nor one that makes other floats of the same bits.
+/// Never a wider type, other floats of the same bits, or indices, which further damage would write.
 DType wrong_type(DType dtype, Random& random) {
   using enum DType;
   if (dtype == kInt64) return random.pick({kInt32, kFloat32, kBool});
   if (dtype == kInt32) return random.pick({kInt8, kBool});
-  if (dtype == kFloat32) return kInt32;
   return dtype == kBool ? kInt8 : random.pick({kBool, static_cast<DType>(99)});
 }
 
