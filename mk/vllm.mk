@@ -29,12 +29,12 @@ vllm-environments: $(VLLM_DIR)/0.32/.ready $(VLLM_DIR)/0.35/.ready | toolchain $
 
 # $(call vllm_pytest,RELEASE)
 vllm_pytest = PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT=$(VLLM_DIR)/$(1)/cache \
-	$(VLLM_DIR)/$(1)/bin/python -m pytest -q -p no:cacheprovider \
+	$(VLLM_DIR)/$(1)/bin/python -m pytest -q -p no:cacheprovider --disable-warnings \
 	--basetemp=$(VLLM_DIR)/$(1)/tmp $(VLLM_SELECTION) tests/vllm
 
 test-vllm: VLLM_SELECTION := -m 'not extended'
 test-vllm: ## The vLLM plug-in in real engines and servers (two more environments, 12 GB)
-test-vllm-all: ## The same, with several ranks, compilation and an encoder-decoder model
+test-vllm-all: ## The same, and the slow ones: more runs on two ranks, compilation, other models
 
 # The releases run side by side, since most of the time goes into starting Python on one core.
 test-vllm test-vllm-all: vllm-environments

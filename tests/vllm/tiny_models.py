@@ -114,7 +114,7 @@ def llama4(folder):
 def lfm2(folder):
     """A convolution layer, whose state shares the blocks with attention."""
     options = {"layer_types": ["conv", "full_attention"], "hidden_size": 128}
-    in_vllms_words = {"conv_dim": 128, "block_dim": 128}
+    in_vllms_words = {"conv_dim": 128, "block_dim": 128, "tie_word_embeddings": True}
     return from_transformers(folder, transformers.Lfm2Config(**COMMON | options | in_vllms_words))
 
 

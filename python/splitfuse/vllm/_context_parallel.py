@@ -39,6 +39,7 @@ def attend_across_ranks(
 
     # Heads come first and each row ends with its LSE, so that one exchange moves everything.
     sent = torch.empty(num_ranks * num_heads, num_tokens, value_dim + 1, dtype=torch.float32)
+    lse: torch.Tensor
     _, lse = step.plans.get(step, cache, num_ranks * num_heads, layer.window).run(
         group.all_gather(query.contiguous(), dim=1),
         cache,
