@@ -42,9 +42,11 @@ class Probe:
 
     def run_warm_up_steps(self):
         """The made-up steps that the V2 runner starts with, unless it is told to be eager."""
-        from vllm.v1.worker.gpu.warmup import warmup_kernels
+        from vllm.v1.worker.gpu.warmup import _warmup_kernels
 
-        warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens)
+        # Only the greedy ones: Triton's interpreter cannot run vLLM's top-k sampler.
+        with torch.inference_mode():
+            _warmup_kernels(self.model_runner, self.execute_model, self.sample_tokens, greedy=True)
 
     def fill_cache_with_nan(self):
         """Leaves in every slot, int8 scales included, the worst that an earlier request could."""
