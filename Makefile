@@ -90,12 +90,13 @@ test-package: $(VENV_READY) ## Install in every supported way, in new environmen
 	$(IN_VENV) UV=$(UV) pytest -q tests/package
 
 lint: test-tools $(VENV_READY) ## clang-format, ruff, mypy and clang-tidy
-	@$(APT_INSTALL) clang-format clang-tidy libomp-dev libbenchmark-dev
+	@$(APT_INSTALL) clang clang-format clang-tidy libomp-dev libbenchmark-dev
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) ruff check
 	$(IN_VENV) mypy
-	$(CONFIGURE) -B build/lint $(WITH_TESTS) -DSPLITFUSE_BUILD_BENCHMARKS=ON
+	$(CONFIGURE) -B build/lint $(WITH_TESTS) -DSPLITFUSE_BUILD_BENCHMARKS=ON \
+		-DCMAKE_CXX_COMPILER=clang++
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint -extra-arg=-Wno-unknown-warning-option \
 		'^$(CURDIR)/(benchmarks|examples|python|src|tests)/'
 

@@ -69,6 +69,7 @@ class StreamingKernel {
   }
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
+    ahead_.leap(2 * kRoundsPerPause);
     value_pairs_ = !is_one_row_ && values_in_pairs(call_, tile);
     const bool packs = !by_channels_ && !is_whole_lines(tile.source());
     ahead_ = prefetcher.start(
@@ -105,13 +106,19 @@ class StreamingKernel {
     constexpr bool kMayPair = kHasPairs && S::kWidth > 1;
     const auto weigh =
         value_pairs_ ? softmax<S, kMayPair, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
+    ahead_.leap(kRoundsPerPause);
     weigh(block, tile, keys, work_);
+    ahead_.leap(kRoundsPerPause);
     with_values<kMayPair>(tile, value_pairs_, [&](auto pairs, auto decode) {
       add_values<pairs, std::min(S::kWidth, 4)>(decode, block, work_.weights, tile, keys, ahead_);
     });
   }
 
  private:
+  /// The prefetcher also steps around the softmax and between tiles, where its queue would run dry.
+  /// That is worth 2 to 5% of a decode on Zen 5.
+  static constexpr int kRoundsPerPause = 3;
+
   /// Converting 16-bit keys for each of two blocks is still a tenth faster than packing them once.
   static bool scores_by_channels(const Call& call, int64_t num_rows) {
     const bool widens = !keys_in_pairs(call) && call.cache.keys.dtype != DType::kFloat32;
@@ -130,7 +137,7 @@ class StreamingKernel {
            source.keys.row_bytes() == depth_.stride * 4 && !source.rope;
   }
 
-  /// The most rounds that a tile's products take.
+  /// The most rounds that a tile takes.
   [[nodiscard]] int64_t num_rounds(const KeyTile& tile, int num_rows) const {
     const int64_t keys = tile.padded_size();
     const int rest = num_rows % max_width();
@@ -140,7 +147,9 @@ class StreamingKernel {
                      : keys * lanes * depth_.stride / (kAccumulators * kLanes);
     const unsigned vectors = call_.value_dim / kLanes;
     const unsigned passes = vectors / kValueVectors + std::popcount(vectors % kValueVectors);
-    return for_scores + (value_pairs_ ? keys / 2 : keys) * passes * ceil_div(num_rows, 4);
+    const int64_t pauses = 2 * ceil_div(num_rows, max_width()) + 2;
+    return for_scores + pauses * kRoundsPerPause +
+           (value_pairs_ ? keys / 2 : keys) * passes * ceil_div(num_rows, 4);
   }
 
   const Call& call_;
