@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -10,6 +12,16 @@ except ImportError:  # Only the property tests need it.
 else:
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+
+
+# A test run that was started in the background ignores SIGINT, and so would its children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def default_threads():
+    """The benchmark, for one, leaves its choice of threads behind."""
+    sf.set_num_threads(0)
 
 
 @pytest.fixture

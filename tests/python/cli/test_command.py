@@ -119,8 +119,6 @@ def test_ctrl_c_while_text_streams():
         [*COMMAND, "generate", "--raw", "1, 2, 3, 4, 5, 6,", "-n", "5000"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        # A test run that was started in the background ignores SIGINT, and so would its children.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         assert process.stdout.read(1)
         process.send_signal(signal.SIGINT)
