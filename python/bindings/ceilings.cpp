@@ -9,7 +9,7 @@ namespace splitfuse::python {
 void bind_ceilings(nb::module_& module) {
   using Memory = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   module.def("measure_peak", &measure_peak, nb::kw_only(), "pairs"_a,
-             "For `splitfuse bench`: operations per second of FMA, or of bfloat16 pair products.");
+             "For `splitfuse bench`: operations per second of FMA, or of 16-bit pair products.");
   module.def(
       "measure_bandwidth",
       [](const Memory& memory, int streams, int64_t prefetch_bytes) {

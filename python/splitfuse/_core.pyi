@@ -34,7 +34,7 @@ def set_isa(name: str) -> None:
 
 def measure_peak(*, pairs: bool) -> float:
     """
-    For `splitfuse bench`: operations per second of FMA, or of bfloat16 pair products.
+    For `splitfuse bench`: operations per second of FMA, or of 16-bit pair products.
     """
 
 def measure_bandwidth(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], streams: int, prefetch_bytes: int) -> float:

@@ -9,8 +9,8 @@
 
 namespace splitfuse {
 
-/// Operations per second of float32 FMA or, with `pairs`, of products of bfloat16 pairs; 0 if the
-/// instruction set has none. Takes a few milliseconds.
+/// Operations per second of float32 FMA or, with `pairs`, of products of bfloat16 or int16 pairs;
+/// 0 if the kernels use neither. Takes a few milliseconds.
 double measure_peak(bool pairs);
 
 /// Bytes per second of reading `memory` once. Each thread reads `streams` sequences side by side,

@@ -15,6 +15,23 @@ SPLITFUSE_TARGET_BEGIN
 /// Independent sums: enough to hide any CPU's latency, and few enough to stay in registers.
 inline constexpr int kProbeChains = kAccumulators * 3 / 2;
 
+/// One step of a chain, from which no product can be hoisted. Arm needs no copy for it.
+template <bool Pairs>
+SPLITFUSE_INLINE Floats probe_step(Floats operand, Floats sum) {
+#if defined(SPLITFUSE_HAS_PAIRS)
+  if (Pairs) return dot_pairs(operand, operand, sum);
+#elif defined(SPLITFUSE_HAS_SHORTS)
+  if (Pairs) return as<Floats>(dot_shorts(sum, operand, as<Ints>(sum)));
+#endif
+  return fma(sum, operand, sum);
+}
+
+#if defined(SPLITFUSE_HAS_PAIRS) || defined(SPLITFUSE_HAS_SHORTS)
+inline constexpr int64_t kPairOperations = 4;
+#else
+inline constexpr int64_t kPairOperations = 0;
+#endif
+
 template <bool Pairs>
 float multiply_probe(int64_t steps, float factor) {
   const Floats operand = splat(factor);
@@ -25,13 +42,7 @@ float multiply_probe(int64_t steps, float factor) {
   }
   for (int64_t step = 0; step < steps; ++step) {
     SPLITFUSE_UNROLL
-    for (Floats& sum : sums) {
-      if constexpr (Pairs && kHasPairs) {
-        sum = dot_pairs(operand, operand, sum);
-      } else {
-        sum = fma(sum, operand, sum);  // No product can be hoisted, and Arm needs no copy.
-      }
-    }
+    for (Floats& sum : sums) sum = probe_step<Pairs>(operand, sum);
   }
   Floats total{};
   SPLITFUSE_UNROLL
@@ -59,7 +70,7 @@ inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int stre
 
 inline constexpr Probes kProbes{
     .floats = {multiply_probe<false>, int64_t{2} * kLanes* kProbeChains},
-    .pairs = {multiply_probe<true>, kHasPairs ? int64_t{4} * kLanes* kProbeChains : 0},
+    .pairs = {multiply_probe<true>, kPairOperations* kLanes* kProbeChains},
     .read = read_probe,
 };
 

@@ -11,6 +11,7 @@
 #include "core/arithmetic.hpp"
 #include "kernel/block.hpp"
 #include "kernel/call.hpp"
+#include "kernel/integer_matrix.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
 #include "kernel/matrix.hpp"
@@ -63,7 +64,7 @@ class Attention {
         block->num_rows = std::min(item_.num_rows - row, kernel_.max_width());
         block->width = kernel_.width_for(block->num_rows);
         block->queries = free;
-        block->outputs = block->queries + block->width * kernel_.depth().stride;
+        block->outputs = block->queries + block->width * kernel_.query_words();
         free = block->outputs + block->width * work_.value_words;
       }
     }
@@ -128,10 +129,14 @@ inline void attend(const Call& call, const WorkItem& item, const ScratchLayout& 
   const Workspace work(layout, scratch);
   const int64_t span_rows = call.spans[item.span].num_tokens * call.group;
   if (StreamingKernel::serves(call, span_rows)) {
-    Attention<StreamingKernel>(call, item, work, span_rows).run();
-  } else {
-    Attention<MatrixKernel>(call, item, work, span_rows).run();
+    return Attention<StreamingKernel>(call, item, work, span_rows).run();
   }
+#ifdef SPLITFUSE_HAS_SHORTS
+  if (IntegerMatrixKernel::serves(call, call.spans[item.span])) {
+    return Attention<IntegerMatrixKernel>(call, item, work, span_rows).run();
+  }
+#endif
+  Attention<MatrixKernel>(call, item, work, span_rows).run();
 }
 
 SPLITFUSE_TARGET_END

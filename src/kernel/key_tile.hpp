@@ -80,6 +80,14 @@ struct KeyTile : Region {
 
   [[nodiscard]] int padded_size() const { return (size() + kKeyPadding - 1) & -kKeyPadding; }
 
+  /// Null if the source has none.
+  [[nodiscard]] const float* dynamic_key_scales() const {
+    return source().key_scale ? key_scales : nullptr;
+  }
+  [[nodiscard]] const float* dynamic_value_scales() const {
+    return source().value_scale ? value_scales : nullptr;
+  }
+
   [[gnu::flatten]] void locate(const Region& region) {
     Region::operator=(region);
     const KeySource& from = source();

@@ -53,7 +53,7 @@ class MatrixKernel {
         tile_keys_(tile_keys_for(depth_, num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
-  [[nodiscard]] const Depth& depth() const { return depth_; }
+  [[nodiscard]] int query_words() const { return depth_.stride; }
   [[nodiscard]] static int64_t row_stride() { return 1; }
   [[nodiscard]] static int64_t channel_stride(const Block& block) { return block.width; }
 
@@ -104,7 +104,7 @@ class MatrixKernel {
     accumulate_with<S, false>(block, tile, keys);
   }
 
- private:
+ protected:
   /// A long tile loads and stores the sums less often. With few blocks to repay its packing, it
   /// matters more that the packed keys stay in the L1 cache.
   static int tile_keys_for(const Depth& depth, int64_t num_rows) {
@@ -154,7 +154,7 @@ class MatrixKernel {
   [[gnu::noinline]] void accumulate_with(Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kChannels = kKeyStep<S>;
     constexpr int kKeysPerStep = Pairs ? 2 : 1;
-    softmax<S, Pairs, kKeyStep<S>>(block, tile, keys, work_);
+    softmax<S, Pairs, kKeyStep<S>>(block, tile.dynamic_value_scales(), keys, work_);
     const int first = keys.lo / kKeysPerStep;
     const int steps = (keys.hi - keys.lo) / kKeysPerStep;
     const int tile_steps = tile.padded_size() / kKeysPerStep;

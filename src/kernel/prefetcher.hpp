@@ -51,6 +51,16 @@ class Prefetcher {
       position_ = end;
     }
 
+    /// A micro-kernel calls this in each round of its inner loop, and `before_loop` with their
+    /// number. Only one of them moves: narrow vectors take about eight rounds to use up a burst,
+    /// and repeating it so often would crowd out their loads.
+    SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
+      if constexpr (kLanes >= 16) step(rounds);
+    }
+    SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
+      if constexpr (kLanes < 16) leap(rounds);
+    }
+
    private:
     friend Prefetcher;
     const uintptr_t* bursts_ = nullptr;

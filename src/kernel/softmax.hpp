@@ -4,7 +4,6 @@
 #include <type_traits>
 
 #include "kernel/block.hpp"
-#include "kernel/key_tile.hpp"
 #include "kernel/workspace.hpp"
 #include "simd/math.hpp"
 #include "simd/simd.hpp"
@@ -45,9 +44,9 @@ SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float
 
 /// Folds a tile's scores into the block's running softmax and writes their weights: floats in the
 /// layout of the scores or, with `Pairs`, bfloat16 with two keys to a word.
-/// `keys` are multiples of `KeyStep`. Dynamic int8 scales of the values go into the weights.
-template <class S, bool Pairs, int KeyStep>
-[[gnu::noinline, gnu::flatten]] void softmax(Block& block, const KeyTile& tile, KeyRange keys,
+/// `keys` are multiples of `KeyStep`. The values' scales, unless null, go into the weights.
+template <class S, bool Pairs, int KeyStep, bool Coarse = Pairs>
+[[gnu::noinline, gnu::flatten]] void softmax(Block& block, const float* value_scales, KeyRange keys,
                                              const Workspace& work) {
   const float* scores = work.scores;
   constexpr int kVectors = S::kVectorsPerKey;
@@ -66,12 +65,11 @@ template <class S, bool Pairs, int KeyStep>
         weight[index] =
             load(scores + key * S::kWidth + index * kLanes) - reference[index % kVectors];
       }
-      exp2_each<Pairs>(weight);
+      exp2_each<Coarse>(weight);
       SPLITFUSE_UNROLL
       for (int index = 0; index < kBatch; ++index) {
         if (!Pairs || is_scaled) sum[index % kVectors] += weight[index];
-        if (is_scaled)
-          weight[index] *= S::by_key(tile.value_scales + key + index * kLanes / S::kWidth);
+        if (is_scaled) weight[index] *= S::by_key(value_scales + key + index * kLanes / S::kWidth);
       }
       SPLITFUSE_UNROLL
       for (int index = 0; index < kBatch; ++index) {
@@ -89,7 +87,7 @@ template <class S, bool Pairs, int KeyStep>
       }
     }
   };
-  tile.source().value_scale ? weigh(std::true_type()) : weigh(std::false_type());
+  value_scales != nullptr ? weigh(std::true_type()) : weigh(std::false_type());
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
     block.sum[vector] = fma(block.sum[vector], block.decay[vector], sum[vector]);

@@ -44,7 +44,7 @@ class StreamingKernel {
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes(), num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
-  [[nodiscard]] const Depth& depth() const { return depth_; }
+  [[nodiscard]] int query_words() const { return depth_.stride; }
   [[nodiscard]] int64_t row_stride() const { return work_.value_words; }
   [[nodiscard]] static int64_t channel_stride(const Block& /*block*/) { return 1; }
   [[nodiscard]] static const float* outputs_by_row(const Block& block) { return block.outputs; }
@@ -86,8 +86,7 @@ class StreamingKernel {
 
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
-    const ScoreWriter writer{work_.scores, tile.source().key_scale ? tile.key_scales : nullptr,
-                             call_.scale * kLog2E};
+    const ScoreWriter writer{work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
     if constexpr (S::kWidth <= 4) {
       if (by_channels_) {
         return with_keys(tile.source().keys, tile.head, depth_.pairs, [&](auto pairs, auto decode) {
@@ -107,7 +106,7 @@ class StreamingKernel {
     const auto weigh =
         value_pairs_ ? softmax<S, kMayPair, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
     ahead_.leap(kRoundsPerPause);
-    weigh(block, tile, keys, work_);
+    weigh(block, tile.dynamic_value_scales(), keys, work_);
     ahead_.leap(kRoundsPerPause);
     with_values<kMayPair>(tile, value_pairs_, [&](auto pairs, auto decode) {
       add_values<pairs, std::min(S::kWidth, 4)>(decode, block, work_.weights, tile, keys, ahead_);

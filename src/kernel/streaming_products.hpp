@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/arithmetic.hpp"
 #include "kernel/block.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
@@ -45,19 +46,21 @@ template <class S, bool Pairs, class Decode>
   for (int64_t first = keys.lo; first < keys.hi; first += S::kKeysPerVector) {
     Floats sums[kLanes] = {};
     int64_t word = 0;
+    ahead.before_loop(ceil_div(S::kKeysPerVector, 4) * (depth.num_words / kLanes));
     do {
       Floats k[S::kKeysPerVector];
       SPLITFUSE_UNROLL
       for (int key = 0; key < S::kKeysPerVector; ++key) {
-        if (key % 4 == 0) ahead.step();
+        if (key % 4 == 0) ahead.in_loop();
         k[key] = decode(tile.key_rows[first + key], word);
       }
       SPLITFUSE_UNROLL
-      for (int key = 0; key < S::kKeysPerVector; ++key) {
+      for (int row = 0; row < S::kWidth; ++row) {
+        const Floats q = load_once(queries + row * depth.stride + word);
         SPLITFUSE_UNROLL
-        for (int row = 0; row < S::kWidth; ++row) {
+        for (int key = 0; key < S::kKeysPerVector; ++key) {
           Floats& sum = sums[key * S::kWidth + row];
-          sum = multiply_add<Pairs>(load(queries + row * depth.stride + word), k[key], sum);
+          sum = multiply_add<Pairs>(q, k[key], sum);
         }
       }
     } while ((word += kLanes) < depth.num_words);
@@ -101,8 +104,9 @@ template <class S, bool Pairs>
     Floats sums[kKeys][4] = {};
     const float* q = queries;
     int64_t line = 0;
+    ahead.before_loop(depth.stride / kLine * kVectors);
     do {
-      ahead.step(kVectors);
+      ahead.in_loop(kVectors);
       SPLITFUSE_UNROLL
       for (int quad = 0; quad < 4; ++quad) {
         SPLITFUSE_UNROLL
@@ -152,8 +156,9 @@ template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
       Floats sums[Rows][Vectors] = {};
       const std::byte* const* values = tile.value_rows + keys.lo;
       const float* weight = weights + keys.lo / kKeys * width + first_row;
+      ahead.before_loop(keys.size() / kKeys);
       do {
-        ahead.step();
+        ahead.in_loop();
         Floats v[Vectors];
         load_values<Pairs>(decode, values, channel, v);
         SPLITFUSE_UNROLL

@@ -17,6 +17,8 @@ struct Workspace {
         staging(reinterpret_cast<float*>(base + layout.staging)),
         packed_keys(reinterpret_cast<float*>(base + layout.packed_keys)),
         packed_values(reinterpret_cast<float*>(base + layout.packed_values)),
+        short_keys(reinterpret_cast<float*>(base + layout.short_keys)),
+        short_values(reinterpret_cast<float*>(base + layout.short_values)),
         rows(reinterpret_cast<float*>(base + layout.rows)),
         blocks(reinterpret_cast<Block*>(base + layout.blocks)),
         value_words(static_cast<int>(layout.value_words)) {}
@@ -26,6 +28,8 @@ struct Workspace {
   float* staging;  ///< A block's queries or sums, row by row.
   float* packed_keys;
   float* packed_values;
+  float* short_keys;  ///< Both rounded to int16.
+  float* short_values;
   float* rows;  ///< The queries and sums of all blocks.
   Block* blocks;
   int value_words;

@@ -39,4 +39,23 @@ SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
   store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+// Two int16 numbers in the place of one float. Their products are worth having where there are no
+// bfloat16 ones, and integer additions do not compete with them for the multipliers.
+#define SPLITFUSE_HAS_SHORTS
+
+/// sum + a.first * b.first + a.second * b.second in each lane.
+SPLITFUSE_INLINE Ints dot_shorts(Floats a, Floats b, Ints sum) {
+  sum = as<Ints>(as<Bits>(sum) + as<Bits>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
+  asm("" : "+x"(sum));  // Compilers would regroup the additions, and run out of registers.
+  return sum;
+}
+
+/// Rounds two vectors that int16 can hold, and pairs them lane by lane.
+SPLITFUSE_INLINE Floats round_to_shorts(Floats first, Floats second) {
+  return as<Floats>(_mm256_blend_epi16(_mm256_cvtps_epi32(first),
+                                       _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16), 0xAA));
+}
+
+SPLITFUSE_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+
 SPLITFUSE_TARGET_END

@@ -46,6 +46,15 @@ SPLITFUSE_INLINE Floats load_word(const float* source) {
   return as<Floats>(splat(load<int32_t>(source)));
 }
 
+/// For a vector with two uses. GCC would load it for each, and AVX2 has no loads to spare.
+SPLITFUSE_INLINE Floats load_once(const float* source) {
+  Floats value = load(source);
+#ifdef SPLITFUSE_TARGET_AVX2
+  asm("" : "+x"(value));
+#endif
+  return value;
+}
+
 // Conversions. `widen` reads kLanes elements as floats, and `narrow` writes them.
 
 SPLITFUSE_INLINE Floats widen(const float* source) { return load(source); }

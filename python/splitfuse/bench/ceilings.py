@@ -31,7 +31,7 @@ class Ceilings:
         pairs = case.dtype == "bfloat16" and case.cache_dtype in ("bfloat16", "int8")
         peaks = {"float32": _core.measure_peak(pairs=False)}
         if pairs and (rate := _core.measure_peak(pairs=True)):
-            peaks["bfloat16"] = rate
+            peaks["pairs"] = rate
         fastest = max(peaks, key=peaks.__getitem__)
         rates, limits = dict(peaks), {fastest: case.operations / peaks[fastest]}
         if case.cold:

@@ -106,6 +106,23 @@ Recipe::Request draw_request(const Recipe& recipe, Random& random, int64_t longe
   return request;
 }
 
+/// The fastest products take only whole tiles under many rows, which a free draw seldom gives.
+void favour_whole_tiles(Recipe& recipe, Random random) {
+  if (recipe.cache_type != DType::kInt8) recipe.cache_type = DType::kBFloat16;
+  if (!random.one_in(4)) recipe.mask_axes = recipe.bias_axes = 0;
+  recipe.num_kv_heads = 1;
+  recipe.group = random.pick({4, 7, 16, 32});
+  recipe.value_dim = random.pick({32, 40, 64});
+  recipe.key_rope_dim = std::min<int64_t>(recipe.key_rope_dim, 9);
+  recipe.head_dim = recipe.value_dim + recipe.key_rope_dim + random.pick({0, 0, 5});
+  recipe.q_rope_dim = std::min(recipe.q_rope_dim, recipe.head_dim - 1);
+  recipe.requests.resize(std::min<size_t>(recipe.requests.size(), 2));
+  for (Recipe::Request& request : recipe.requests) {
+    request.q_len = random.between(64, 200) / recipe.group;
+    request.kv_len = request.q_len + random.between(100, 280);
+  }
+}
+
 int64_t cost_of(const Recipe& recipe) {
   constexpr int64_t kPerScore = 40;   // An exp and the look-ups, in multiplications.
   constexpr int64_t kPerNumber = 40;  // Drawing it, storing it and reading it back.
@@ -167,6 +184,7 @@ Recipe draw_recipe(Random& random, int64_t budget) {
   }
   recipe.layer_seed = random.between(0, 0xFFFF);
   recipe.placement_seed = random.between(0, 0xFFFF);
+  if (recipe.layer_seed % 6 == 5) favour_whole_tiles(recipe, Random(recipe.placement_seed));
   shrink(recipe, Random(recipe.layer_seed), budget);
   return recipe;
 }

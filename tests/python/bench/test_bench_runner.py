@@ -151,5 +151,5 @@ def test_the_limit_follows_the_types_and_where_the_cache_lies():
     ceilings = Ceilings(1 << 18, {})
     assert set(ceilings.limits(CASES["prefill"])) == {"float32"}
     assert set(ceilings.limits(CASES["verify"])) == {"float32", "memory"}
-    pairs = "bfloat16" if _core.measure_peak(pairs=True) else "float32"
+    pairs = "pairs" if _core.measure_peak(pairs=True) else "float32"
     assert set(ceilings.limits(CASES["decode"])) == {pairs, "memory"}
