@@ -16,8 +16,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 HOST = "127.0.0.1"
 VLLM = str(Path(sys.executable).with_name("vllm"))
@@ -92,19 +94,29 @@ def bench(url: str, options: argparse.Namespace, prompt_len: int, result: Path) 
 
 
 def measure(
-    name: str, options: argparse.Namespace, server_arguments: list[str], folder: Path
-) -> dict[int, dict[str, float]]:
-    """One backend's figures for each prompt length."""
-    ours = name == "splitfuse"
+    options: argparse.Namespace, server_arguments: list[str], folder: Path
+) -> dict[int, dict[str, list[dict[str, float]]]]:
+    """Each round's figures, by prompt length and backend.
+
+    Both servers stay up and take turns, so that a change in the machine's load meets them alike.
+    """
     arguments = [options.model, "--dtype=bfloat16", "--no-enable-prefix-caching", *server_arguments]
-    log = folder / f"{name}-server.log"
-    with vllm_serve(arguments, {"SPLITFUSE_VLLM": "force" if ours else "0"}, log) as url:
-        if (SERVED_BY_SPLITFUSE in log.read_text()) != ours:
-            raise RuntimeError(f"the server is not using the {name} backend: see {log}")
-        results = {}
-        for length in sorted(options.prompt_lens):
-            print(f"{name}: prompts of {length:,} tokens", file=sys.stderr)
-            results[length] = bench(url, options, length, folder / f"{name}-{length}.json")
+    with ExitStack() as servers:
+        urls = {}
+        for name, setting in (("stock", "0"), ("splitfuse", "force")):
+            log = folder / f"{name}-server.log"
+            urls[name] = servers.enter_context(
+                vllm_serve(arguments, {"SPLITFUSE_VLLM": setting}, log)
+            )
+            if (SERVED_BY_SPLITFUSE in log.read_text()) != (name == "splitfuse"):
+                raise RuntimeError(f"the server is not using the {name} backend: see {log}")
+        results: dict[int, dict[str, list[dict[str, float]]]] = {}
+        for length, number, name in product(
+            sorted(options.prompt_lens), range(options.rounds), urls
+        ):
+            print(f"{name}: prompts of {length:,} tokens, round {number + 1}", file=sys.stderr)
+            figures = bench(urls[name], options, length, folder / f"{name}-{length}-{number}.json")
+            results.setdefault(length, {}).setdefault(name, []).append(figures)
     return results
 
 
@@ -114,20 +126,22 @@ def main() -> None:
     parser.add_argument("--prompt-lens", type=int, nargs="+", default=[32, 4000])
     parser.add_argument("--requests", type=int, default=16, help="all sent at once")
     parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
     options, server_arguments = parser.parse_known_args()
 
     folder = Path(tempfile.mkdtemp(prefix="splitfuse-serve-"))
     print(f"Logs and vLLM's full results go to {folder}", file=sys.stderr)
-    stock = measure("stock", options, server_arguments, folder)
-    ours = measure("splitfuse", options, server_arguments, folder)
+    results = measure(options, server_arguments, folder)
 
-    print("| Prompts | Figure | Stock | splitfuse | Gain |\n|---|---|--:|--:|--:|")
-    for length in stock:
+    print("| Prompts | Figure | Stock | splitfuse | Gain (range) |\n|---|---|--:|--:|--:|")
+    for length, rounds in results.items():
         for heading, key, more_is_better in FIGURES:
-            before, after = stock[length][key], ours[length][key]
-            gain = after / before if more_is_better else before / after
-            load = f"{options.requests} of {length:,} tokens"
-            print(f"| {load} | {heading} | {before:,.1f} | {after:,.1f} | {gain:.2f}x |")
+            stock, ours = ([figures[key] for figures in runs] for runs in rounds.values())
+            gains = [b / a if more_is_better else a / b for a, b in zip(stock, ours, strict=True)]
+            print(
+                f"| {options.requests} of {length:,} tokens | {heading} | {median(stock):,.1f} "
+                f"| {median(ours):,.1f} | {median(gains):.2f}x ({min(gains):.2f}-{max(gains):.2f}) |"
+            )
 
 
 if __name__ == "__main__":
