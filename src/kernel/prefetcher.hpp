@@ -28,6 +28,10 @@ class Prefetcher {
   static constexpr int kFractionBits = 21;  // A position of 32 bits can never leave the list.
 
  public:
+  /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
+  /// out their loads.
+  static constexpr bool kStepsInLoops = kLanes >= 16;
+
   /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
   /// burst is cheaper than a branch.
   class Cursor {
@@ -51,14 +55,13 @@ class Prefetcher {
       position_ = end;
     }
 
-    /// A micro-kernel calls this in each round of its inner loop, and `before_loop` with their
-    /// number. Only one of them moves: narrow vectors take about eight rounds to use up a burst,
-    /// and repeating it so often would crowd out their loads.
+    /// A micro-kernel calls this in each round of a short loop, and `before_loop` with their
+    /// number. Only one of the two moves.
     SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
-      if constexpr (kLanes >= 16) step(rounds);
+      if constexpr (kStepsInLoops) step(rounds);
     }
     SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
-      if constexpr (kLanes < 16) leap(rounds);
+      if constexpr (!kStepsInLoops) leap(rounds);
     }
 
    private:

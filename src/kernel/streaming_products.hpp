@@ -1,7 +1,7 @@
 #pragma once
 
-// The micro-kernels of the streaming kernel. Each fills the accumulators, and steps the prefetcher
-// once per round of them.
+// The micro-kernels of the streaming kernel. Each fills the accumulators, and counts its rounds
+// of them for the prefetcher.
 
 #include <algorithm>
 #include <cstddef>
@@ -140,6 +140,22 @@ template <class S, bool Pairs>
 
 inline constexpr int kValueVectors = kAccumulators / 4;
 
+/// One round: a key's, or a pair's, vectors of channels times its weight in each row.
+template <bool Pairs, class Decode, int Rows, int Vectors>
+SPLITFUSE_INLINE void add_products(Decode decode, const std::byte* const* values, int64_t channel,
+                                   const float* weights, Floats (&sums)[Rows][Vectors]) {
+  Floats v[Vectors];
+  load_values<Pairs>(decode, values, channel, v);
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      Floats& sum = sums[row][vector];
+      sum = multiply_add<Pairs>(load_word(weights + row), v[vector], sum);
+    }
+  }
+}
+
 /// Adds weights times values to the block's sums, which are [row][stride]: `Rows` rows at a time,
 /// and from `channel` on `Vectors` vectors at a time, while that many are left.
 template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
@@ -147,6 +163,8 @@ template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
                                   const KeyTile& tile, KeyRange keys, Prefetcher::Cursor& cursor,
                                   int64_t channel = 0) {
   constexpr int kKeys = Pairs ? 2 : 1;
+  // A whole tile's bursts at once would stall the loads behind them.
+  constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : kAccumulators;
   Prefetcher::Cursor ahead = cursor;
   const int64_t width = block.width;
   const int64_t dim = tile.source().values.dim;
@@ -156,21 +174,14 @@ template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
       Floats sums[Rows][Vectors] = {};
       const std::byte* const* values = tile.value_rows + keys.lo;
       const float* weight = weights + keys.lo / kKeys * width + first_row;
-      ahead.before_loop(keys.size() / kKeys);
       do {
-        ahead.in_loop();
-        Floats v[Vectors];
-        load_values<Pairs>(decode, values, channel, v);
+        ahead.before_loop(kRun);
         SPLITFUSE_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          SPLITFUSE_UNROLL
-          for (int vector = 0; vector < Vectors; ++vector) {
-            sums[row][vector] =
-                multiply_add<Pairs>(load_word(weight + row), v[vector], sums[row][vector]);
-          }
+        for (int round = 0; round < kRun; ++round, values += kKeys, weight += width) {
+          ahead.in_loop();
+          add_products<Pairs>(decode, values, channel, weight, sums);
         }
-        weight += width;
-      } while ((values += kKeys) != tile.value_rows + keys.hi);
+      } while (values != tile.value_rows + keys.hi);
       float* output = block.outputs + first_row * stride + channel;
       SPLITFUSE_UNROLL
       for (int row = 0; row < Rows; ++row, output += stride) {
