@@ -102,13 +102,25 @@ class Prefetcher {
       const std::byte* first = plane.at(page, region.head, row);
       if (is_dense) return add_stretch(first, row_bytes + (count - 1) * stride);
       if (is_burst) return add_bursts(first, stride, count);
-      for (int key = 0; key < count; ++key) add_stretch(first + key * stride, row_bytes);
+      if (row_bytes > kBurst) return add_long_rows(first, stride, count, row_bytes);
+      for (int key = 0; key < count; ++key) __builtin_prefetch(first + key * stride);
     });
   }
 
   SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
     if (num_bytes <= kCacheLine) return __builtin_prefetch(first);
     add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
+  }
+
+  SPLITFUSE_INLINE void add_long_rows(const std::byte* first, int64_t stride, int count,
+                                      int64_t row_bytes) {
+    int listed = count_;
+    for (int key = 0; key < count; ++key) {
+      for (int64_t offset = 0; offset < row_bytes && listed < kMaxBursts - 1; offset += kBurst) {
+        bursts_[listed++] = reinterpret_cast<uintptr_t>(first) + key * stride + offset;
+      }
+    }
+    count_ = listed;
   }
 
   SPLITFUSE_INLINE void add_bursts(const std::byte* first, int64_t stride, int64_t wanted) {

@@ -52,12 +52,16 @@ class StreamingKernel {
   [[nodiscard]] int max_width() const { return by_channels_ ? 4 : kLanes; }
   [[nodiscard]] int width_for(int num_rows) const {
     if (is_one_row_) return 1;
+    if (kHasWidthTwo && by_channels_ && num_rows <= 2) return 2;
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, 4))));
   }
 
   template <class Use>
   SPLITFUSE_INLINE static void with_shape(const Block& block, const Use& use) {
     if (block.width == 1) return use(Shape<1>());
+    if constexpr (kHasWidthTwo) {
+      if (block.width == 2) return use(Shape<2>());
+    }
     if (block.width == 4) return use(Shape<4>());
     if (block.width == 8) return use(Shape<std::min(8, kLanes)>());
     use(Shape<kLanes>());
@@ -114,6 +118,8 @@ class StreamingKernel {
   }
 
  private:
+  /// Where arithmetic is scarce enough that padding two rows to four shows.
+  static constexpr bool kHasWidthTwo = kLanes < 16;
   /// The prefetcher also steps around the softmax and between tiles, where its queue would run dry.
   /// That is worth 2 to 5% of a decode on Zen 5.
   static constexpr int kRoundsPerPause = 3;
@@ -144,11 +150,15 @@ class StreamingKernel {
     const int64_t for_scores =
         by_channels_ ? keys * lanes * depth_.num_words / ((is_one_row_ ? 4 : kLanes) * kLanes)
                      : keys * lanes * depth_.stride / (kAccumulators * kLanes);
-    const unsigned vectors = call_.value_dim / kLanes;
-    const unsigned passes = vectors / kValueVectors + std::popcount(vectors % kValueVectors);
+    const auto passes = [&](int width) {
+      const unsigned vectors = call_.value_dim / kLanes;
+      const unsigned at_once = value_vectors(std::min(width, 4));
+      return int64_t{vectors / at_once + std::popcount(vectors % at_once)};
+    };
+    const int64_t for_values =
+        num_rows / 4 * passes(4) + (num_rows % 4 == 0 ? 0 : passes(width_for(num_rows % 4)));
     const int64_t pauses = 2 * ceil_div(num_rows, max_width()) + 2;
-    return for_scores + pauses * kRoundsPerPause +
-           (value_pairs_ ? keys / 2 : keys) * passes * ceil_div(num_rows, 4);
+    return for_scores + pauses * kRoundsPerPause + (value_pairs_ ? keys / 2 : keys) * for_values;
   }
 
   const Call& call_;

@@ -138,7 +138,9 @@ template <class S, bool Pairs>
   cursor = ahead;
 }
 
-inline constexpr int kValueVectors = kAccumulators / 4;
+/// Of channels in a round. Narrow vectors need all the accumulators to hide the latency of their
+/// products, however few the rows.
+constexpr int value_vectors(int rows) { return kAccumulators / (kLanes < 16 ? rows : 4); }
 
 /// One round: a key's, or a pair's, vectors of channels times its weight in each row.
 template <bool Pairs, class Decode, int Rows, int Vectors>
@@ -158,7 +160,7 @@ SPLITFUSE_INLINE void add_products(Decode decode, const std::byte* const* values
 
 /// Adds weights times values to the block's sums, which are [row][stride]: `Rows` rows at a time,
 /// and from `channel` on `Vectors` vectors at a time, while that many are left.
-template <bool Pairs, int Rows, int Vectors = kValueVectors, class Decode>
+template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
 [[gnu::noinline]] void add_values(Decode decode, const Block& block, const float* weights,
                                   const KeyTile& tile, KeyRange keys, Prefetcher::Cursor& cursor,
                                   int64_t channel = 0) {
