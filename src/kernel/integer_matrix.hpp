@@ -98,7 +98,8 @@ class IntegerMatrixKernel : public MatrixKernel {
   /// Every key of a tile has a say in its rounding, so the block must see them all. A short tile
   /// may end where the work item's rows do, which depends on the rest of the batch.
   bool is_rounded(const Block& block, const KeyTile& tile) {
-    if (tile.size() != tile_keys_ || !block.seen_by_all.contains(tile.keys)) return false;
+    if (tile.size() != tile_keys_) return false;
+    if (!tile.segment->is_sinks && !block.seen_by_all.contains(tile.keys)) return false;
     if (!tile_fits_) tile_fits_ = tile_.round(tile, depth_, work_);
     return *tile_fits_;
   }
