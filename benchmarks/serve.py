@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     options, server_arguments = parser.parse_known_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers end too.
 
     folder = Path(tempfile.mkdtemp(prefix="splitfuse-serve-"))
     print(f"Logs and vLLM's full results go to {folder}", file=sys.stderr)
