@@ -141,7 +141,8 @@ def main() -> None:
             gains = [b / a if more_is_better else a / b for a, b in zip(stock, ours, strict=True)]
             print(
                 f"| {options.requests} of {length:,} tokens | {heading} | {median(stock):,.1f} "
-                f"| {median(ours):,.1f} | {median(gains):.2f}x ({min(gains):.2f}-{max(gains):.2f}) |"
+                f"| {median(ours):,.1f} | {median(gains):.2f}x "
+                f"({min(gains):.2f}-{max(gains):.2f}) |"
             )
 
 
