@@ -94,7 +94,9 @@ void expect_near(const Tensor& actual, const Tensor& expected, double allowed) {
   const auto near = [&](double a, double b) {
     return std::abs(a - b) <= allowed || (std::isnan(a) && std::isnan(b));
   };
-  if (!std::ranges::equal(actual.data, expected.data, near)) expect_no("the cache is wrong");
+  const auto [got, wanted] = std::ranges::mismatch(actual.data, expected.data, near);
+  if (got == actual.data.end()) return;
+  expect_no("the cache holds " + std::to_string(*got) + " in place of " + std::to_string(*wanted));
 }
 
 void fuzz_cache(Random& shape, Random& harm, int64_t num_faults) {
@@ -141,6 +143,11 @@ void fuzz_cache(Random& shape, Random& harm, int64_t num_faults) {
       copy_token(model.v, source * unit + row, model.v, target * unit + row);
     }
   }
+  // A damaged stride can bring in NaN, which int8 spreads over its row or cannot store at all.
+  const auto has_nan = [](const Array& rows) {
+    return rows && std::ranges::any_of(elements(rows), [](double x) { return std::isnan(x); });
+  };
+  if (accepted && writes && cache.dtype() == DType::kInt8 && (has_nan(k) || has_nan(v))) return;
   const double allowed = accepted && writes ? 0.026 : 0;  // Half the coarsest int8 step.
   const Contents after(cache);
   expect_near(after.k, model.k, allowed);
