@@ -80,9 +80,6 @@ class ItemRows {
     int32_t position[kMaxRows] = {};
     float slope[kMaxRows] = {};
     float largest[kMaxRows] = {};
-    float sum[kMaxRows] = {};
-    // A sink logit is a key with that score and no value. It goes to one partial.
-    const bool has_logits = call_.sink_logits && item_.piece == 0 && !span_.is_shared;
     block.knows_tile_max = false;
     block.seen_by_any = {};
     block.seen_by_all = {0, INT32_MAX};
@@ -94,16 +91,15 @@ class ItemRows {
         hi[lane] = token.visible.hi;
         position[lane] = token.position;
         slope[lane] = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
-        largest[lane] = has_logits ? in_base_2(call_.sink_logits, head) : -kInfinity;
+        largest[lane] = -kInfinity;
       }
-      sum[row] = has_logits ? 1 : 0;
     });
     std::memcpy(block.lo, lo, sizeof(lo));
     std::memcpy(block.hi, hi, sizeof(hi));
     std::memcpy(block.position, position, sizeof(position));
     std::memcpy(block.slope, slope, sizeof(slope));
     std::memcpy(block.max, largest, sizeof(largest));
-    std::memcpy(block.sum, sum, sizeof(sum));
+    std::memset(block.sum, 0, sizeof(block.sum));
   }
 
   /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
@@ -136,11 +132,16 @@ class ItemRows {
   /// Normalises the block's sums, given as [row][stride], into the output or its partials.
   void finish(const Block& block, const float* outputs, int64_t stride) const {
     const int num_lanes = std::max(block.width, kLanes);
+    // They go to one partial only.
+    const bool has_logits = call_.sink_logits && item_.piece == 0 && !span_.is_shared;
     for_each(block, [&](int row, const Token& token, int head) {
       float sum = 0;
       for (int lane = row; lane < num_lanes; lane += block.width) {
         sum += block.sum[lane / kLanes][lane % kLanes];
       }
+      float largest = block.max[row / kLanes][row % kLanes];
+      const float kept =
+          has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
       std::byte* out = nullptr;
       float* lse = nullptr;
       DType dtype = DType::kFloat32;
@@ -155,15 +156,25 @@ class ItemRows {
         lse = call_.partial_lses + slot;
       }
       // The sign of a zero could come from a hidden key, so it is dropped.
-      narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : 1 / sum, 0.0F, out,
-                        dtype);
-      if (lse == nullptr) return;
-      const float largest = block.max[row / kLanes][row % kLanes];
-      *lse = std::fma(largest, std::numbers::ln2_v<float>, std::log(sum));
+      narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : kept / sum, 0.0F,
+                        out, dtype);
+      if (lse != nullptr) *lse = std::fma(largest, std::numbers::ln2_v<float>, std::log(sum));
     });
   }
 
  private:
+  /// A sink logit is a key with that score and no value. It comes last, since under a large one the
+  /// softmax would drop all the weights that make the output. Returns what it does to those
+  /// weights.
+  static float add_logit(float logit, float& largest, float& sum) {
+    if (logit == -kInfinity) return 1;
+    const float top = std::max(largest, logit);
+    const float kept = std::exp2(largest - top);
+    sum = sum * kept + std::exp2(logit - top);
+    largest = top;
+    return kept;
+  }
+
   static float in_base_2(const TokenInput& per_head, int head) {
     return load_float(per_head.at({}, head), per_head.dtype) * kLog2E;
   }

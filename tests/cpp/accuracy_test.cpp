@@ -91,6 +91,24 @@ TEST(Accuracy, ScoresThatRiseOrFallThroughEveryWeightsRange) {
   }
 }
 
+TEST(Accuracy, ASinkLogitFarAboveEveryScore) {
+  Random random(2);
+  const Array k = normal_array(kFloat32, {50, 1, 32}, random);
+  const Array logits = array_of(kFloat32, {2}, {75, -kInf});
+  for (const int64_t q_len : {1, 40}) {
+    const Array q = normal_array(kBFloat16, {q_len, 2, 32}, random);
+    const Array out(kFloat32, shape_of(q));
+    const Array lse(kFloat32, {q_len, 2});
+    const Result expected =
+        attend(Tensor(q), Tensor(k), Tensor(k), {.sink_logits = elements(logits)});
+    for_each_isa([&] {
+      attention(q, KVCache::wrap(k, k, {Layout::kNHD}), {indices({q_len}), indices({50})}, out, {},
+                {.sink_logits = logits, .lse = lse});
+      EXPECT_TRUE(is_close(out, lse, expected, epsilon({kBFloat16}))) << q_len;
+    });
+  }
+}
+
 TEST(Accuracy, LatentAttentionWithItsRotaryPartApart) {
   for (const DType cache_type : {kBFloat16, kInt8}) {
     expect_accurate(Case({.requests = {{1, 600, 1}, {5, 90, 2}},
