@@ -13,10 +13,8 @@ Array array_or(nb::object (*from_list)(const char*, nb::handle), const char* nam
 
 }  // namespace
 
-Array::Array(const char* name, nb::handle array, Framework framework)
-    : object_(nb::borrow(array)),
-      framework_(framework),
-      memory_(memory_of(name, array, framework)) {}
+Array::Array(nb::handle array, Framework framework, const Memory& memory)
+    : object_(nb::borrow(array)), framework_(framework), memory_(memory) {}
 
 Array Array::input(const char* name, nb::handle array) {
   if (array.is_none()) return {};
@@ -25,7 +23,7 @@ Array Array::input(const char* name, nb::handle array) {
     fail<TypeError>("{} is of type {}, but must be a NumPy array or a torch tensor", name,
                     nb::inst_name(array));
   }
-  Array result(name, array, *framework);
+  Array result(array, *framework, memory_of(name, array, *framework));
   if (!result) fail("{} has no axes, but must have 1 to 4", name);
   return result;
 }
@@ -56,7 +54,8 @@ Array Array::numbers(const char* name, nb::handle array_or_lists) {
 }
 
 Array Array::empty(Framework framework, DType dtype, std::span<const int64_t> shape) {
-  return {"the result", allocate(framework, dtype, shape), framework};
+  const nb::object array = allocate(framework, dtype, shape);
+  return {array, framework, memory_of_new(array, framework, dtype, shape)};
 }
 
 Results::Results(const Array& like, int64_t width, nb::handle given_out, nb::handle given_lse,

@@ -44,7 +44,7 @@ class Array {
   [[nodiscard]] Anchor anchor(const char* name) const { return {name, object_, framework_}; }
 
  private:
-  Array(const char* name, nb::handle array, Framework framework);
+  Array(nb::handle array, Framework framework, const Memory& memory);
 
   nb::object object_ = nb::none();
   Framework framework_ = Framework::kNumPy;

@@ -31,8 +31,9 @@ struct Library {
   nb::handle array_type;
   nb::handle empty;
   std::array<nb::handle, kSpellings.size()> dtypes;
-  nb::handle to_dlpack;  // PyTorch only, like the next.
+  nb::handle to_dlpack;  // PyTorch only, like the next ones.
   nb::handle cpu;
+  nb::handle empty_keywords;
 };
 
 nb::handle keep(nb::object object) { return object.release(); }
@@ -63,6 +64,7 @@ const Library* torch() {
     library.array_type = keep(loaded.attr("Tensor"));
     library.empty = keep(loaded.attr("empty"));
     library.to_dlpack = keep(loaded.attr("to_dlpack"));
+    library.empty_keywords = keep(nb::make_tuple("dtype", "device"));
     library.cpu = keep(loaded.attr("device")("cpu"));
     for (const Spelling spelling : kSpellings) {
       library.dtypes[static_cast<size_t>(spelling.dtype)] =
@@ -234,11 +236,36 @@ nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> s
   for (const int64_t size : shape) sizes.append(size);
   const auto index = static_cast<size_t>(dtype);
   if (framework == Framework::kTorch) {
+    // empty(*sizes, dtype=, device=), spelled out: the usual way costs a tenth of a small call.
     const Library& library = *torch();
-    return library.empty(sizes, "dtype"_a = library.dtypes[index], "device"_a = library.cpu);
+    std::array<PyObject*, View::kMaxRank + 2> arguments{};
+    for (size_t axis = 0; axis < shape.size(); ++axis) arguments.at(axis) = sizes[axis].ptr();
+    arguments.at(shape.size()) = library.dtypes[index].ptr();
+    arguments.at(shape.size() + 1) = library.cpu.ptr();
+    PyObject* tensor = PyObject_Vectorcall(library.empty.ptr(), arguments.data(), shape.size(),
+                                           library.empty_keywords.ptr());
+    if (tensor == nullptr) throw nb::python_error();
+    return nb::steal(tensor);
   }
   if (dtype == DType::kBFloat16) return numpy().empty(sizes, numpy_bfloat16());
   return numpy().empty(sizes, numpy().dtypes[index]);
+}
+
+Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
+                     std::span<const int64_t> shape) {
+  // Under a dispatch mode, PyTorch may return a subclass with no memory of its own.
+  if (framework != Framework::kTorch || !array.type().is(torch()->array_type)) {
+    return memory_of("the result", array, framework);
+  }
+  View view(PyLong_AsVoidPtr(array.attr("data_ptr")().ptr()), dtype, {});
+  if (view.data == nullptr) return memory_of("the result", array, framework);
+  view.rank = static_cast<int>(shape.size());
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; stride *= shape[axis--]) {
+    view.shape[axis] = shape[axis];
+    view.strides[axis] = stride;
+  }
+  return {view, true};
 }
 
 DType to_dtype(const char* name, nb::handle dtype) {

@@ -28,6 +28,10 @@ Memory memory_of(const char* name, nb::handle array, Framework framework);
 /// A new, uninitialised, row-major array.
 nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape);
 
+/// `memory_of` for what `allocate` has just returned, which needs few of its checks.
+Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
+                     std::span<const int64_t> shape);
+
 /// A name, or a dtype of either framework.
 DType to_dtype(const char* name, nb::handle dtype);
 
