@@ -12,6 +12,7 @@
 #include "kernel/block.hpp"
 #include "kernel/call.hpp"
 #include "kernel/integer_matrix.hpp"
+#include "kernel/integer_streaming.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
 #include "kernel/matrix.hpp"
@@ -39,13 +40,15 @@ class Attention {
 
   void run() {
     const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
-    prefetcher_.start({.keys = whole.current()}, 1).leap(1);  // Arrives while the queries load.
+    prefetcher_.start({.keys = whole.first()}, 1).leap(1);  // Arrives while the queries load.
     start_blocks();
-    TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
-    for (KeyTile tile; !walk.done(); walk.advance()) {
-      tile.locate(walk.current());
-      const Region next = walk.next();
-      attend_tile(tile, {.values = Kernel::kReadsValuesLate ? walk.current() : next, .keys = next});
+    const TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
+    KeyTile tile;
+    for (Region current = walk.first(); !current.keys.empty();) {
+      tile.locate(current);
+      const Region next = walk.after(current);
+      attend_tile(tile, walk.ahead_of(current, next, Kernel::kReadsValuesLate));
+      current = next;
     }
     for (const Block& block : blocks_) {
       if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
@@ -127,15 +130,18 @@ class Attention {
 inline void attend(const Call& call, const WorkItem& item, const ScratchLayout& layout,
                    std::byte* scratch) {
   const Workspace work(layout, scratch);
-  const int64_t span_rows = call.spans[item.span].num_tokens * call.group;
-  if (StreamingKernel::serves(call, span_rows)) {
-    return Attention<StreamingKernel>(call, item, work, span_rows).run();
-  }
+  const Span& span = call.spans[item.span];
+  const int64_t span_rows = span.num_tokens * call.group;
+  const bool streams = StreamingKernel::serves(call, span_rows);
 #ifdef SPLITFUSE_HAS_SHORTS
-  if (IntegerMatrixKernel::serves(call, call.spans[item.span])) {
+  if (streams && IntegerStreamingKernel::serves(call, span)) {
+    return Attention<IntegerStreamingKernel>(call, item, work, span_rows).run();
+  }
+  if (!streams && may_round(call, span)) {
     return Attention<IntegerMatrixKernel>(call, item, work, span_rows).run();
   }
 #endif
+  if (streams) return Attention<StreamingKernel>(call, item, work, span_rows).run();
   Attention<MatrixKernel>(call, item, work, span_rows).run();
 }
 

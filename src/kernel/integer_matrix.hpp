@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <optional>
+#include <utility>
 
 #include "kernel/matrix.hpp"
 #include "kernel/shorts.hpp"
@@ -14,40 +15,13 @@
 #ifdef SPLITFUSE_HAS_SHORTS
 SPLITFUSE_TARGET_BEGIN
 
-/// As `multiply`, over kLanes steps. With an addition for each product, no slot is left for a loop.
-template <int StepStride, int ColumnStride, int Columns, int Vectors>
-SPLITFUSE_INLINE void multiply_unrolled(Ints (&sums)[Columns][Vectors], const float* rows,
-                                        const float* scalars) {
-  SPLITFUSE_UNROLL
-  for (int step = 0; step < kLanes; ++step) {
-    Floats row[Vectors];
-    SPLITFUSE_UNROLL
-    for (int vector = 0; vector < Vectors; ++vector) {
-      row[vector] = load_once(rows + (step * Vectors + vector) * kLanes);
-    }
-    SPLITFUSE_UNROLL
-    for (int column = 0; column < Columns; ++column) {
-      const Floats scalar = load_word(scalars + step * StepStride + column * ColumnStride);
-      SPLITFUSE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        sums[column][vector] = dot_shorts(row[vector], scalar, sums[column][vector]);
-      }
-    }
-  }
-}
-
 /// After a block's queries come the same as int16, and then each row's unit.
 class IntegerMatrixKernel : public MatrixKernel {
  public:
-  using MatrixKernel::MatrixKernel;
-
-  /// Only the promise for bfloat16 and int8 has room for the rounding. Keys that a mask or a tree
-  /// hides would reach a row through the bounds, and short rows cancel too often by chance.
-  static bool serves(const Call& call, const Span& span) {
-    const DType dtype = call.cache.values.dtype;
-    return (dtype == DType::kBFloat16 || dtype == DType::kInt8) && !call.mask && !call.bias &&
-           !call.batch->requests[span.request].branches() && call.value_dim >= 32 &&
-           call.value_dim % kLanes == 0 && span.num_tokens * call.group >= kLeastRows;
+  IntegerMatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
+      : MatrixKernel(call, work, num_rows) {
+    // Rounded tiles are half the size, and only the largest outgrow the L2 cache.
+    tile_keys_ = num_rows > 128 || depth_.stride <= 256 ? kMaxTileKeys : kMaxTileKeys / 2;
   }
 
   [[nodiscard]] int64_t query_words() const {
@@ -58,7 +32,7 @@ class IntegerMatrixKernel : public MatrixKernel {
     MatrixKernel::load_queries(rows, block);
     with_shape(block, [&]<class S>(S /*shape*/) {
       Floats units[S::kVectorsPerKey];
-      round_rows<S, kLanes>(block.queries, depth_.stride, short_queries(block), units);
+      round_rows<S>(block.queries, depth_.stride, short_queries(block), units);
       for (int vector = 0; vector < S::kVectorsPerKey; ++vector) {
         store(query_units(block) + vector * kLanes, units[vector]);
       }
@@ -66,25 +40,31 @@ class IntegerMatrixKernel : public MatrixKernel {
   }
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
-    MatrixKernel::begin_tile(tile, num_rows, prefetcher, ahead);
+    const int64_t rounding =
+        packing_rounds(tile, depth_) + ShortValues::rounding_rounds(tile.size(), work_.value_words);
+    ahead_ = prefetcher.start(ahead, product_rounds(tile, num_rows) + rounding);
     tile_fits_.reset();
+    has_float_keys_ = has_float_values_ = false;
   }
 
   template <class S>
   void score(Block& block, const KeyTile& tile, KeyRange keys) {
     if (is_rounded(block, tile) && scores_are_small(block)) return score_shorts<S>(block, keys);
+    if (!std::exchange(has_float_keys_, true)) {
+      Prefetcher::Cursor again = ahead_;  // The rounds allow for one form of the keys.
+      pack_keys(tile, depth_, work_.packed_keys, again);
+    }
     MatrixKernel::score<S>(block, tile, keys);
   }
 
   template <class S>
   void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
     if (is_rounded(block, tile)) return accumulate_shorts<S>(block, keys);
+    if (!std::exchange(has_float_values_, true)) pack_tile_values(tile);
     MatrixKernel::accumulate<S>(block, tile, keys);
   }
 
  private:
-  /// Fewer do not repay the rounding of a tile.
-  static constexpr int64_t kLeastRows = 48;
   /// A score errs by about 1.25e-5 |q| |k| scale. This keeps that to a tenth of the promise.
   static constexpr float kLargestNormProduct = 64;
 
@@ -100,7 +80,11 @@ class IntegerMatrixKernel : public MatrixKernel {
   bool is_rounded(const Block& block, const KeyTile& tile) {
     if (tile.size() != tile_keys_) return false;
     if (!tile.segment->is_sinks && !block.seen_by_all.contains(tile.keys)) return false;
-    if (!tile_fits_) tile_fits_ = tile_.round(tile, depth_, work_);
+    if (!tile_fits_) {
+      // Values that would magnify the weights' rounding would magnify that of the scores too.
+      tile_fits_ = values_.round(tile, work_.short_values, ahead_);
+      if (*tile_fits_) keys_.round(tile, depth_, work_.short_keys, ahead_);
+    }
     return *tile_fits_;
   }
 
@@ -109,7 +93,7 @@ class IntegerMatrixKernel : public MatrixKernel {
     for (int row = 0; row < block.width; row += kLanes) {
       largest = max(load(query_units(block) + row), largest);
     }
-    return max_across(largest)[0] * tile_.largest_key_unit * std::abs(call_.scale) <=
+    return max_across(largest)[0] * keys_.largest_unit * std::abs(call_.scale) <=
            kLargestNormProduct / (kShortNorm * kShortNorm);
   }
 
@@ -130,7 +114,7 @@ class IntegerMatrixKernel : public MatrixKernel {
       const float* line = work_.short_keys + key_offset(depth_, first, 0) / 2;
       const float* rows = queries;
       do {
-        multiply_unrolled<1, kLanes>(sums, rows, line);
+        multiply_unrolled<true, kLanes, 1, kLanes>(sums, rows, line);
         line += kPanel * kLanes;
       } while ((rows += kLanes * S::kWidth) != end);
       SPLITFUSE_UNROLL
@@ -138,7 +122,7 @@ class IntegerMatrixKernel : public MatrixKernel {
         SPLITFUSE_UNROLL
         for (int vector = 0; vector < kVectors; ++vector, score += kLanes) {
           store(score, __builtin_convertvector(sums[key][vector], Floats) *
-                           (factors[vector] * tile_.key_units[first + key]));
+                           (factors[vector] * keys_.units[first + key]));
         }
       }
     }
@@ -149,25 +133,26 @@ class IntegerMatrixKernel : public MatrixKernel {
   [[gnu::noinline]] void accumulate_shorts(Block& block, KeyRange keys) {
     constexpr int kChannels = kKeyStep<S>;
     constexpr int kVectors = S::kVectorsPerKey;
-    softmax<S, false, kKeyStep<S>, true>(block, tile_.value_units, keys, work_);
+    softmax<S, false, kKeyStep<S>, true>(block, values_.units, keys, work_);
     Floats units[kVectors];
-    round_rows<S, 1>(work_.weights, keys.hi, work_.weights, units);
+    round_rows<S>(work_.weights, keys.hi, work_.weights, units);
     for (Floats& unit : units) {
-      unit *= tile_.value_scale;
+      unit *= values_.scale;
       unit = unit < 0x1p-120F ? Floats{} : unit;  // Subnormal numbers would be slow.
     }
     const int steps = keys.hi / 2;
-    float* output = block.outputs;
-    for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
+    for (int channel = 0; channel < work_.value_words; channel += kChannels) {
       Ints sums[kChannels][kVectors] = {};
       ahead_.leap(keys.hi);
       const float* values = work_.short_values + value_offset(steps, 0, channel);
       for (int step = 0; step < steps; step += kLanes) {
-        multiply_unrolled<kPanel, 1>(sums, work_.weights + step * S::kWidth,
-                                     values + step * kPanel);
+        multiply_unrolled<true, kLanes, kPanel, 1>(sums, work_.weights + step * S::kWidth,
+                                                   values + step * kPanel);
       }
+      const int zipped = ShortValues::channel_at(channel);
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {
+        float* output = block.outputs + (zipped + 2 * column) * S::kWidth;
         SPLITFUSE_UNROLL
         for (int vector = 0; vector < kVectors; ++vector, output += kLanes) {
           const Floats sum = __builtin_convertvector(sums[column][vector], Floats) * units[vector];
@@ -177,8 +162,12 @@ class IntegerMatrixKernel : public MatrixKernel {
     }
   }
 
-  ShortTile tile_;
-  std::optional<bool> tile_fits_;  ///< Unknown until a block wants the tile rounded.
+  // Each form of a tile is made when a block first wants it.
+  std::optional<bool> tile_fits_;
+  bool has_float_keys_ = false;
+  bool has_float_values_ = false;
+  ShortKeys keys_;
+  ShortValues values_;
 };
 
 SPLITFUSE_TARGET_END

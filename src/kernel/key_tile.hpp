@@ -19,15 +19,16 @@ SPLITFUSE_TARGET_BEGIN
 inline constexpr int kKeyPadding = 16;
 alignas(kCacheLine) inline constexpr std::byte kZeroRow[4 * limits::kMaxHeadDim] = {};
 
+using Addresses = uintptr_t __attribute__((vector_size(sizeof(Floats))));
+inline constexpr int kAddresses = sizeof(Addresses) / sizeof(uintptr_t);
+
 /// Writes first, first + stride and so on: `count` addresses, and up to a vector more.
 template <class Address>
 SPLITFUSE_INLINE void list_addresses(const std::byte* first, uintptr_t stride, int count,
                                      Address* list) {
-  using Addresses = uintptr_t __attribute__((vector_size(sizeof(Floats))));
-  constexpr int kCount = sizeof(Addresses) / sizeof(uintptr_t);
   static constexpr uintptr_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7};
   Addresses addresses = reinterpret_cast<uintptr_t>(first) + load<Addresses>(kSteps) * stride;
-  for (int index = 0; index < count; index += kCount, addresses += kCount * stride) {
+  for (int index = 0; index < count; index += kAddresses, addresses += kAddresses * stride) {
     store(list + index, addresses);
   }
 }

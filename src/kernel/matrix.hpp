@@ -19,24 +19,43 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// sums[column] += rows[step] * scalars[step * StepStride + column * ColumnStride], over `steps`
-/// steps, at least one. `rows` has `Vectors` vectors to a step.
+/// sums[column] += rows[step] * scalars[step * StepStride + column * ColumnStride], over `Steps`
+/// steps. `rows` has `Vectors` vectors to a step.
+template <bool Pairs, int Steps, int StepStride, int ColumnStride, class Sum, int Columns,
+          int Vectors>
+SPLITFUSE_INLINE void multiply_unrolled(Sum (&sums)[Columns][Vectors], const float* rows,
+                                        const float* scalars) {
+  SPLITFUSE_UNROLL
+  for (int step = 0; step < Steps; ++step) {
+    Floats row[Vectors];
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      row[vector] = load_once(rows + (step * Vectors + vector) * kLanes);
+    }
+    SPLITFUSE_UNROLL
+    for (int column = 0; column < Columns; ++column) {
+      const Floats scalar = load_word(scalars + step * StepStride + column * ColumnStride);
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        Sum& sum = sums[column][vector];
+        sum = multiply_add<Pairs>(row[vector], scalar, sum);
+      }
+    }
+  }
+}
+
+/// Narrow vectors do so little in a step that the loop itself would show.
+inline constexpr int kUnrolledSteps = kLanes < 16 ? 4 : 1;
+
+/// The same over a positive multiple of `kUnrolledSteps`.
 template <bool Pairs, int StepStride, int ColumnStride, int Columns, int Vectors>
 SPLITFUSE_INLINE void multiply(Floats (&sums)[Columns][Vectors], const float* rows,
                                const float* scalars, int steps) {
   const float* const end = rows + steps * Vectors * kLanes;
   do {
-    SPLITFUSE_UNROLL
-    for (int column = 0; column < Columns; ++column) {
-      const Floats scalar = load_word(scalars + column * ColumnStride);
-      SPLITFUSE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        Floats& sum = sums[column][vector];
-        sum = multiply_add<Pairs>(load(rows + vector * kLanes), scalar, sum);
-      }
-    }
-    scalars += StepStride;
-  } while ((rows += Vectors * kLanes) != end);
+    multiply_unrolled<Pairs, kUnrolledSteps, StepStride, ColumnStride>(sums, rows, scalars);
+    scalars += kUnrolledSteps * StepStride;
+  } while ((rows += kUnrolledSteps * Vectors * kLanes) != end);
 }
 
 /// A block's queries are [depth][row] and its sums [channel][row].
@@ -50,7 +69,7 @@ class MatrixKernel {
         work_(work),
         depth_(call, keys_in_pairs(call)),
         factor_(call.scale * kLog2E),
-        tile_keys_(tile_keys_for(depth_, num_rows)) {}
+        tile_keys_(tile_keys_for(depth_.stride, num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
   [[nodiscard]] int query_words() const { return depth_.stride; }
@@ -82,14 +101,9 @@ class MatrixKernel {
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     value_pairs_ = values_in_pairs(call_, tile);
-    const int64_t per_key = depth_.stride + work_.value_words / (value_pairs_ ? 2 : 1);
-    const int64_t rounds =
-        ceil_div(num_rows, kLanes) * tile.padded_size() * per_key / kAccumulators;
-    ahead_ = prefetcher.start(ahead, rounds + packing_rounds(tile, depth_));
+    ahead_ = prefetcher.start(ahead, product_rounds(tile, num_rows) + packing_rounds(tile, depth_));
     pack_keys(tile, depth_, work_.packed_keys, ahead_);
-    with_values(tile, value_pairs_, [&](auto pairs, auto decode) {
-      pack_values<pairs>(tile, decode, work_.packed_values);
-    });
+    pack_tile_values(tile);
   }
 
   template <class S>
@@ -107,15 +121,27 @@ class MatrixKernel {
  protected:
   /// A long tile loads and stores the sums less often. With few blocks to repay its packing, it
   /// matters more that the packed keys stay in the L1 cache.
-  static int tile_keys_for(const Depth& depth, int64_t num_rows) {
-    if (num_rows > 128 || depth.stride <= 64) return kMaxTileKeys;
-    return depth.stride <= 128 ? 64 : 32;
+  static int tile_keys_for(int key_words, int64_t num_rows) {
+    if (num_rows > 128 || key_words <= 64) return kMaxTileKeys;
+    return key_words <= 128 ? 64 : 32;
+  }
+
+  void pack_tile_values(const KeyTile& tile) const {
+    with_values(tile, value_pairs_, [&](auto pairs, auto decode) {
+      pack_values<pairs>(tile, decode, work_.packed_values);
+    });
+  }
+
+  [[nodiscard]] int64_t product_rounds(const KeyTile& tile, int num_rows) const {
+    const int64_t per_key = depth_.stride + work_.value_words / (value_pairs_ ? 2 : 1);
+    return ceil_div(num_rows, kLanes) * tile.padded_size() * per_key / kAccumulators;
   }
 
   template <class S, bool Pairs>
   [[gnu::noinline]] void score_with(Block& block, const KeyTile& tile, KeyRange keys) {
     constexpr int kKeys = kKeyStep<S>;
     const bool is_scaled = static_cast<bool>(tile.source().key_scale);
+    const auto num_words = static_cast<int>(round_up(depth_.num_words, kUnrolledSteps));
     Floats largest[S::kVectorsPerKey];
     for (Floats& lanes : largest) lanes = splat(-kInfinity);
     for (int first = keys.lo; first < keys.hi; first += kKeys) {
@@ -125,9 +151,9 @@ class MatrixKernel {
       int word = 0;
       do {
         multiply<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
-                                  std::min(kLine, depth_.num_words - word));
+                                  std::min(kLine, num_words - word));
         line += kPanel * kLine;
-      } while ((word += kLine) < depth_.num_words);
+      } while ((word += kLine) < num_words);
       float* score = work_.scores + first * S::kWidth;
       const Floats factor = splat(factor_);
       SPLITFUSE_UNROLL

@@ -27,6 +27,9 @@ struct Plane {
     return int64_t{dim} * (dtype == DType::kFloat32 ? 4 : dtype == DType::kInt8 ? 1 : 2);
   }
 
+  /// As in tokens-first pages.
+  [[nodiscard]] bool has_heads_side_by_side() const { return head_stride == row_bytes(); }
+
   [[nodiscard]] const std::byte* at(int64_t page, int64_t head, int64_t row) const {
     return data + (page * page_stride + head * head_stride + row * row_stride);
   }

@@ -8,7 +8,9 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
+#include "core/arithmetic.hpp"
 #include "core/buffer.hpp"
 #include "kernel/key_tile.hpp"
 #include "simd/simd.hpp"
@@ -19,6 +21,7 @@ SPLITFUSE_TARGET_BEGIN
 struct Ahead {
   Region values{};
   Region keys{};
+  int32_t num_heads = 1;  ///< Of both, from their `head` on.
 };
 
 /// Lists a region as bursts of four cache lines.
@@ -31,6 +34,10 @@ class Prefetcher {
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
   /// out their loads.
   static constexpr bool kStepsInLoops = kLanes >= 16;
+  /// Older cores read at full speed only while their own prefetcher follows a few plain streams.
+  /// Feeding it is worth 7% of a decode on Zen 3, or 25% on tokens-first pages, and nothing on
+  /// Zen 5.
+  static constexpr bool kFeedsStreams = kLanes < 16;
 
   /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
   /// burst is cheaper than a branch.
@@ -77,14 +84,15 @@ class Prefetcher {
     bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
     if (!ahead.values.keys.empty()) {
       const KeySource& source = ahead.values.source();
-      if (source.values.data != source.keys.data) add(ahead.values, source.values);
+      if (source.values.data != source.keys.data)
+        add_in_streams(ahead.values, ahead.num_heads, source.values);
     }
     if (!ahead.keys.keys.empty()) {
       const KeySource& source = ahead.keys.source();
-      if (source.key_scale) add(ahead.keys, source.key_scale);
-      if (source.value_scale) add(ahead.keys, source.value_scale);
-      add(ahead.keys, source.keys);
-      if (source.rope) add(ahead.keys, source.rope);
+      if (source.key_scale) add(ahead.keys, ahead.num_heads, source.key_scale);
+      if (source.value_scale) add(ahead.keys, ahead.num_heads, source.value_scale);
+      add_in_streams(ahead.keys, ahead.num_heads, source.keys);
+      if (source.rope) add(ahead.keys, ahead.num_heads, source.rope);
     }
     Cursor cursor;
     cursor.bursts_ = bursts_;
@@ -93,8 +101,34 @@ class Prefetcher {
   }
 
  private:
-  SPLITFUSE_INLINE void add(const Region& region, const Plane& plane) {
-    const int64_t row_bytes = plane.row_bytes();
+  /// Its two halves take turns.
+  SPLITFUSE_INLINE void add_in_streams(const Region& region, int num_heads, const Plane& plane) {
+    uintptr_t* const listed = bursts_ + count_;
+    add(region, num_heads, plane);
+    if constexpr (kFeedsStreams) {
+      const int64_t half = round_down((bursts_ + count_ - listed) / 2, kAddresses);
+      Addresses first_half[kMaxBursts / 2 / kAddresses];
+      for (int64_t index = 0; index < half; index += kAddresses) {
+        first_half[index / kAddresses] = load<Addresses>(listed + index);
+      }
+      for (int64_t index = 0; index < half; index += kAddresses) {
+        Addresses first = first_half[index / kAddresses];
+        auto second = load<Addresses>(listed + half + index);
+        zip(first, second, std::make_integer_sequence<int, kAddresses>());
+        store(listed + 2 * index, first);
+        store(listed + 2 * index + kAddresses, second);
+      }
+    }
+  }
+
+  SPLITFUSE_INLINE void add(Region region, int num_heads, const Plane& plane) {
+    const int together = plane.has_heads_side_by_side() ? num_heads : 1;
+    for (int done = 0; done < num_heads; done += together, region.head += together) {
+      add_rows(region, plane, together * plane.row_bytes());
+    }
+  }
+
+  SPLITFUSE_INLINE void add_rows(const Region& region, const Plane& plane, int64_t row_bytes) {
     const int64_t stride = plane.row_stride;
     const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
     const bool is_burst = row_bytes > kCacheLine / 2 && row_bytes <= kBurst;

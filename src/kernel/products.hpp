@@ -19,9 +19,23 @@ SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   if constexpr (Pairs) {
     return dot_pairs(a, b, sum);
   } else {
-    return fma(a, b, sum);
+    return add_product(a, b, sum);
   }
 }
+
+/// Without bfloat16 products, pairs are of int16.
+template <bool Pairs>
+inline constexpr bool kAreShorts = Pairs && !kHasPairs;
+template <bool Pairs>
+using SumOf = std::conditional_t<kAreShorts<Pairs>, Ints, Floats>;
+
+#ifdef SPLITFUSE_HAS_SHORTS
+/// Integer sums take pairs of int16.
+template <bool Pairs>
+requires Pairs SPLITFUSE_INLINE Ints multiply_add(Floats a, Floats b, Ints sum) {
+  return dot_shorts(a, b, sum);
+}
+#endif
 
 /// Whether bfloat16 holds the plane's numbers exactly, dynamic scales apart.
 inline bool fits_pairs(const Plane& plane) {
@@ -74,7 +88,7 @@ SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, i
   } else {
     SPLITFUSE_UNROLL
     for (int index = 0; index < Count; ++index)
-      values[index] = decode(rows[0], channel + index * kLanes);
+      values[index] = decode_nth(decode, rows[0], channel, index);
   }
 }
 

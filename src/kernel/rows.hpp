@@ -54,6 +54,30 @@ struct PairDecoder {
   }
 };
 
+/// A shift and a mask: the cheapest way to widen bfloat16.
+SPLITFUSE_INLINE EvenOdd unzip_words(Bits words) {
+  return {as<Floats>(words << 16), as<Floats>(words & 0xFFFF0000)};
+}
+
+/// Reads bfloat16 in pairs of vectors: the even channels, then the odd ones.
+struct UnzippingDecoder {};
+
+/// A decoder reads whole multiples of this many vectors.
+template <class Decode>
+inline constexpr int kVectorsPerRead = std::is_same_v<Decode, UnzippingDecoder> ? 2 : 1;
+
+/// The vector that comes `index` after the one at `channel`, in the decoder's order.
+template <class Decode>
+SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t channel,
+                                   int index) {
+  if constexpr (kVectorsPerRead<Decode> == 2) {
+    const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
+    return index % 2 == 0 ? even : odd;
+  } else {
+    return decode(row, channel + index * kLanes);
+  }
+}
+
 template <class Use>
 SPLITFUSE_INLINE void with_decoder(DType dtype, const Use& use) {
   if (dtype == DType::kBFloat16) return use(Decoder<BFloat16>());

@@ -6,13 +6,17 @@
 // can then overflow, and the rounding error is in proportion to the vector, whatever its size.
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernel/block.hpp"
+#include "kernel/call.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
 #include "kernel/packing.hpp"
-#include "kernel/workspace.hpp"
+#include "kernel/prefetcher.hpp"
+#include "kernel/rows.hpp"
 #include "simd/simd.hpp"
 
 #ifdef SPLITFUSE_HAS_SHORTS
@@ -20,20 +24,39 @@ SPLITFUSE_TARGET_BEGIN
 
 static_assert(kPanel == kLanes && kLine == 2 * kLanes);
 
+/// Only the promise for bfloat16 and int8 has room for the rounding. Keys that a mask or a tree
+/// hides would reach a row through the bounds, and short rows cancel too often by chance.
+inline bool may_round(const Call& call, const Span& span) {
+  const DType dtype = call.cache.values.dtype;
+  return (dtype == DType::kBFloat16 || dtype == DType::kInt8) && !call.mask && !call.bias &&
+         !call.batch->requests[span.request].branches() && call.value_dim >= 32 &&
+         call.value_dim % kLanes == 0;
+}
+
 /// Of a query, a key, and a row's weights in a tile: a single element may take all of it.
 inline constexpr float kShortNorm = 32700;
 /// Added to a sum of squares, it outweighs the squares that underflow.
 inline constexpr float kLeastSquares = 0x1p-110F;
 
-/// Rounds each row of `source`, which is [step][row], and gives what a unit of it stands for.
-/// Within each run of 2 * `Distance` steps, a step is paired with the one `Distance` after it.
-/// With a `Distance` of 1 the target may be the source.
-template <class S, int Distance>
+/// x * factor as a whole number, in the low half of each word.
+SPLITFUSE_INLINE Floats round_scaled(Floats x, Floats factor) {
+  return fma(x, factor, splat(kRounder));
+}
+
+/// What a unit stands for, in vectors with these sums of squares.
+SPLITFUSE_INLINE Floats unit_for(Floats squares) {
+  return sqrt(squares + kLeastSquares) * (1 / kShortNorm);
+}
+
+/// Rounds each row of `source`, which is [step][row], to [pair of steps][row], and gives its unit.
+/// The target may be the source.
+template <class S>
 SPLITFUSE_INLINE void round_rows(const float* source, int steps, float* target,
                                  Floats (&units)[S::kVectorsPerKey]) {
   constexpr int kVectors = S::kVectorsPerKey;
+  const float* const end = source + steps * S::kWidth;
   Floats squares[kAccumulators] = {};
-  for (const float* at = source; at < source + steps * S::kWidth; at += kAccumulators * kLanes) {
+  for (const float* at = source; at < end; at += kAccumulators * kLanes) {
     SPLITFUSE_UNROLL
     for (int index = 0; index < kAccumulators; ++index) {
       const Floats x = load(at + index * kLanes);
@@ -47,36 +70,178 @@ SPLITFUSE_INLINE void round_rows(const float* source, int steps, float* target,
   Floats factors[kVectors];
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
-    units[vector] = sqrt(squares[vector] + kLeastSquares) * (1 / kShortNorm);
+    units[vector] = unit_for(squares[vector]);
     factors[vector] = 1 / units[vector];
   }
-  for (int run = 0; run < steps; run += 2 * Distance) {
+  for (; source < end; source += kAccumulators * kLanes) {
     SPLITFUSE_UNROLL
-    for (int index = 0; index < Distance * kVectors; ++index, target += kLanes) {
-      const float* first = source + run * S::kWidth + index * kLanes;
+    for (int index = 0; index < kAccumulators / 2; ++index, target += kLanes) {
+      const float* even = source + (index + index / kVectors * kVectors) * kLanes;
       const Floats factor = factors[index % kVectors];
-      store(target,
-            round_to_shorts(load(first) * factor, load(first + Distance * S::kWidth) * factor));
+      store(target, pair_shorts(round_scaled(load(even), factor),
+                                round_scaled(load(even + S::kWidth), factor)));
     }
   }
 }
 
-/// A packed tile with no padding, rounded. The layouts are those of the floats at half the size:
-/// a key's channel is paired with the one a vector on, and a value with that of the next key.
-class ShortTile {
+/// A line of a row's channels, by their parity.
+template <class Decode>
+SPLITFUSE_INLINE EvenOdd read_line(Decode decode, const std::byte* row, int64_t channel) {
+  if constexpr (std::is_same_v<Decode, Decoder<BFloat16>>) {
+    return unzip_words(load<Bits>(row + channel * sizeof(BFloat16)));
+  } else if constexpr (std::is_same_v<Decode, Decoder<int8_t>>) {
+    const Ints pairs = widen_to_shorts(row + channel);
+    return {__builtin_convertvector(as<Ints>(as<Bits>(pairs) << 16) >> 16, Floats),
+            __builtin_convertvector(pairs >> 16, Floats)};
+  } else {
+    return unzip(decode(row, channel), decode(row, channel + kLanes), LaneIndices{});
+  }
+}
+
+/// The same where the row ends within the line.
+template <class Decode>
+SPLITFUSE_INLINE EvenOdd read_last_line(Decode decode, const std::byte* row, int64_t channel,
+                                        int64_t dim) {
+  const Floats second = channel + kLanes < dim ? decode(row, channel + kLanes, dim) : Floats{};
+  return unzip(decode(row, channel, dim), second, LaneIndices{});
+}
+
+/// Calls use(channel, read) for each line of a plane's channels, where read(row) gives that line.
+template <class Decode, class Use>
+SPLITFUSE_INLINE void for_each_line(Decode decode, int64_t dim, const Use& use) {
+  int64_t channel = 0;
+  for (; channel + kLine <= dim; channel += kLine) {
+    use(channel, [&](const std::byte* row) { return read_line(decode, row, channel); });
+  }
+  if (channel < dim) {
+    use(channel, [&](const std::byte* row) { return read_last_line(decode, row, channel, dim); });
+  }
+}
+
+/// The sums of squares of a vector of rows.
+template <class Decode>
+[[gnu::noinline, gnu::flatten]] Floats sum_squares(Decode decode, const std::byte* const* rows,
+                                                   int64_t dim) {
+  Floats squares[kLanes] = {};
+  for_each_line(decode, dim, [&](int64_t /*channel*/, const auto& read) {
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < kLanes; ++key) {
+      const auto [even, odd] = read(rows[key]);
+      squares[key] = add_product(even, even, add_product(odd, odd, squares[key]));
+    }
+  });
+  return sum_each(squares);
+}
+
+/// A tile's keys, as [panel of keys][line of the depth][key in the panel][8 pairs of channels].
+class ShortKeys {
  public:
-  /// False if the tile needs floats.
-  bool round(const KeyTile& tile, const Depth& depth, const Workspace& work) {
-    if (!round_values(tile, work.packed_values, work.short_values)) return false;
-    round_keys(tile, depth, work.packed_keys, work.short_keys);
-    return true;
+  /// The tile must have no padding.
+  void round(const KeyTile& tile, const Depth& depth, float* target, Prefetcher::Cursor& ahead) {
+    const KeySource& source = tile.source();
+    const auto for_each_part = [&](int first, const auto& use) {
+      const auto visit = [&](const Plane& plane, const KeyTile::Rows& rows, int word) {
+        with_decoder(plane, tile.head,
+                     [&](auto decode) { use(decode, rows + first, plane.dim, word); });
+      };
+      visit(source.keys, tile.key_rows, 0);
+      if (source.rope) visit(source.rope, tile.rope_rows, depth.rope_word);
+    };
+    const auto rounds = static_cast<uint32_t>(packing_rounds(tile, depth) * kPanel / tile.size());
+    Floats largest{};
+    Floats poison{};
+    for (int first = 0; first < tile.size(); first += kPanel) {
+      ahead.leap(rounds);
+      Floats squares{};
+      for_each_part(first, [&](auto decode, auto rows, int dim, int /*word*/) {
+        squares += sum_squares(decode, rows, dim);
+      });
+      Floats scaled = unit_for(squares);
+      for_each_part(first, [&](auto decode, auto rows, int dim, int word) {
+        round_panel(decode, rows, dim, 1 / scaled, target + key_offset(depth, first, word) / 2);
+      });
+      if (source.key_scale) scaled *= load(tile.key_scales + first);
+      store(units + first, scaled);
+      largest = max(abs(scaled), largest);
+      poison += scaled * 0.0F;
+    }
+    largest_unit = max_across(largest)[0] + sum_across(poison)[0];
   }
 
-  float key_units[kMaxTileKeys];
-  float largest_key_unit;  ///< NaN if a key is not finite.
-  /// A unit of a key's values is value_scale * value_units[key]. The latter go into the weights.
-  float value_units[kMaxTileKeys];
-  float value_scale;
+  float units[kMaxTileKeys];
+  float largest_unit;  ///< NaN if a key is not finite.
+
+ private:
+  template <class Decode>
+  [[gnu::noinline, gnu::flatten]] static void round_panel(Decode decode,
+                                                          const std::byte* const* rows, int64_t dim,
+                                                          Floats by_key, float* target) {
+    Floats factors[kPanel];
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < kPanel; ++key) factors[key] = splat(by_key[key]);
+    for_each_line(decode, dim, [&](int64_t /*channel*/, const auto& read) {
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < kPanel; ++key, target += kLanes) {
+        const auto [even, odd] = read(rows[key]);
+        store(target,
+              pair_shorts(round_scaled(even, factors[key]), round_scaled(odd, factors[key])));
+      }
+    });
+  }
+};
+
+/// A tile's values, as [line of channels][parity][pair of keys][8 channels of that parity].
+class ShortValues {
+ public:
+  /// The tile must have no padding. False if it needs floats.
+  bool round(const KeyTile& tile, float* target, Prefetcher::Cursor& ahead) {
+    const Plane& plane = tile.source().values;
+    const int keys = tile.size();
+    const auto channels = static_cast<int>(round_up(plane.dim, kLine));
+    float energies[limits::kMaxHeadDim];
+    std::fill_n(energies, channels, 0.0F);
+    Floats largest{};
+    Floats unfit{};
+    with_decoder(plane, tile.head, [&](auto decode) {
+      for (int first = 0; first < keys; first += kLanes) {
+        ahead.leap(rounding_rounds(kLanes, channels));
+        const std::byte* const* rows = tile.value_rows + first;
+        const Floats stored = sqrt(sum_squares(decode, rows, plane.dim));
+        round_rows(decode, rows, plane.dim, kValueNorm / stored, keys / 2 * kPanel,
+                   target + first / 2 * kPanel, energies);
+        const Floats norms =
+            tile.source().value_scale ? stored * load(tile.value_scales + first) : stored;
+        store(units + first, norms);
+        largest = max(norms, largest);
+        unfit = (norms > 0x1p-40F) & (norms < 0x1p40F) ? unfit : splat(1.0F);
+      }
+    });
+    if (max_across(unfit)[0] != 0) return false;
+
+    const float largest_norm = max_across(largest)[0];
+    scale = largest_norm / (kLargestUnit * kValueNorm);
+    for (int first = 0; first < keys; first += kLanes) {
+      store(units + first, load(units + first) * (kLargestUnit / largest_norm));
+    }
+    Floats heaviest{};
+    for (int channel = 0; channel < channels; channel += kLanes) {
+      heaviest = max(load(energies + channel), heaviest);
+    }
+    return max_across(heaviest)[0] <=
+           kLargestChannelShare * kValueNorm * kValueNorm * static_cast<float>(keys);
+  }
+
+  /// The channel that comes at `index` in this order.
+  static int channel_at(unsigned index) {
+    return static_cast<int>(index / kLine * kLine + index % kLanes * 2 + index / kLanes % 2);
+  }
+
+  /// For the prefetcher: as for packing keys, one per four vectors.
+  static uint32_t rounding_rounds(int keys, int channels) { return keys * channels / (4 * kLanes); }
+
+  /// A unit of a key's values is scale * units[key]. The latter go into the weights.
+  float units[kMaxTileKeys];
+  float scale;
 
  private:
   /// When a channel that dwarfs the others cancels in a row, the small rest keeps its error.
@@ -85,85 +250,39 @@ class ShortTile {
   static constexpr float kValueNorm = 11500;
   static_assert(kMaxTileKeys <= 128);
   /// Lifts the weights, which reach down to 2^-100, to where their squares are normal numbers.
-  static constexpr float kLargestValueUnit = 0x1p50F;
+  static constexpr float kLargestUnit = 0x1p50F;
 
-  /// The sums of squares of a vector of keys, each of `count` vectors at address(key, index).
-  template <class Address>
-  SPLITFUSE_INLINE static Floats sum_squares(int count, const Address& address) {
-    Floats squares[kLanes] = {};
-    for (int index = 0; index < count; ++index) {
+  /// Rounds a vector of rows, and adds each channel's squares to `energies`.
+  template <class Decode>
+  [[gnu::noinline, gnu::flatten]] static void round_rows(Decode decode,
+                                                         const std::byte* const* rows, int64_t dim,
+                                                         Floats by_key, int64_t panel_words,
+                                                         float* target, float* energies) {
+    Floats factors[kLanes];
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < kLanes; ++key) factors[key] = splat(by_key[key]);
+    for_each_line(decode, dim, [&](int64_t channel, const auto& read) {
+      Ints squares[2] = {};
       SPLITFUSE_UNROLL
-      for (int key = 0; key < kLanes; ++key) {
-        const Floats x = load(address(key, index));
-        squares[key] = fma(x, x, squares[key]);
+      for (int key = 0; key < kLanes; key += 2) {
+        const EvenOdd first = read(rows[key]);
+        const EvenOdd second = read(rows[key + 1]);
+        const auto put = [&](int parity, Floats a, Floats b) {
+          const Floats pairs =
+              pair_shorts(round_scaled(a, factors[key]), round_scaled(b, factors[key + 1]));
+          store(target + parity * panel_words + key / 2 * kPanel, pairs);
+          squares[parity] = dot_shorts(pairs, pairs, squares[parity]);
+        };
+        put(0, first.even, second.even);
+        put(1, first.odd, second.odd);
       }
-    }
-    return sum_each(squares);
-  }
-
-  [[gnu::noinline]] void round_keys(const KeyTile& tile, Depth depth, const float* packed,
-                                    float* target) {
-    Floats largest{};
-    Floats poison{};
-    for (int first = 0; first < tile.size(); first += kPanel) {
-      const float* panel = packed + key_offset(depth, first, 0);
-      const Floats squares = sum_squares(depth.stride / kLanes, [&](int key, int index) {
-        return panel + key_offset(depth, 0, index * kLanes) + key * kLine;
-      });
-      Floats units = sqrt(squares + kLeastSquares) * (1 / kShortNorm);
-      const Floats factors = 1 / units;
-      for (const float* line = panel; line < panel + depth.stride * kPanel;) {
-        SPLITFUSE_UNROLL
-        for (int key = 0; key < kPanel; ++key, line += kLine, target += kLanes) {
-          store(target,
-                round_to_shorts(load(line) * factors[key], load(line + kLanes) * factors[key]));
-        }
+      SPLITFUSE_UNROLL
+      for (int parity = 0; parity < 2; ++parity) {
+        float* energy = energies + channel + parity * kLanes;
+        store(energy, load(energy) + __builtin_convertvector(squares[parity], Floats));
       }
-      if (tile.source().key_scale) units *= load(tile.key_scales + first);
-      store(key_units + first, units);
-      largest = max(abs(units), largest);
-      poison += units * 0.0F;
-    }
-    largest_key_unit = max_across(largest)[0] + sum_across(poison)[0];
-  }
-
-  [[gnu::noinline]] bool round_values(const KeyTile& tile, const float* packed, float* target) {
-    const int keys = tile.size();
-    const int panels = tile.source().values.dim / kPanel;
-    float factors[kMaxTileKeys];
-    Floats largest{};
-    Floats unfit{};
-    for (int first = 0; first < keys; first += kLanes) {
-      const Floats stored = sqrt(sum_squares(panels, [&](int key, int panel) {
-        return packed + value_offset(keys, first + key, panel * kPanel);
-      }));
-      const Floats norms =
-          tile.source().value_scale ? stored * load(tile.value_scales + first) : stored;
-      store(factors + first, kValueNorm / stored);
-      store(value_units + first, norms);
-      largest = max(norms, largest);
-      unfit = (norms > 0x1p-40F) & (norms < 0x1p40F) ? unfit : splat(1.0F);
-    }
-    if (max_across(unfit)[0] != 0) return false;
-    const float largest_norm = max_across(largest)[0];
-    value_scale = largest_norm / (kLargestValueUnit * kValueNorm);
-    for (int first = 0; first < keys; first += kLanes) {
-      store(value_units + first, load(value_units + first) * (kLargestValueUnit / largest_norm));
-    }
-
-    Floats heaviest{};
-    for (int panel = 0; panel < panels; ++panel) {
-      Floats squares{};
-      for (int key = 0; key < keys; key += 2, packed += 2 * kPanel, target += kPanel) {
-        const Floats even = load(packed) * factors[key];
-        const Floats odd = load(packed + kPanel) * factors[key + 1];
-        squares += fma(even, even, odd * odd);
-        store(target, round_to_shorts(even, odd));
-      }
-      heaviest = max(squares, heaviest);
-    }
-    return max_across(heaviest)[0] <=
-           kLargestChannelShare * kValueNorm * kValueNorm * static_cast<float>(keys);
+      target += 2 * panel_words;
+    });
   }
 };
 

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/arithmetic.hpp"
 #include "kernel/block.hpp"
@@ -41,6 +42,8 @@ class StreamingKernel {
         by_channels_(scores_by_channels(call, num_rows)),
         is_one_row_(by_channels_ && num_rows == 1),
         depth_(call, keys_in_pairs(call) && (!by_channels_ || call.head_dim % (2 * kLanes) == 0)),
+        unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
+                     may_unzip(call.fresh.keys)),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes(), num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
@@ -68,8 +71,12 @@ class StreamingKernel {
   }
 
   void load_queries(const ItemRows& rows, const Block& block) const {
-    rows.load_queries(block, depth_, by_channels_ ? block.queries : work_.staging);
-    if (!by_channels_) arrange_quads(work_.staging, block.width, depth_.stride, block.queries);
+    rows.load_queries(block, depth_, work_.staging);
+    if (by_channels_) {
+      return arrange_channels(work_.staging, block.width, depth_.stride, unzips_keys_,
+                              block.queries);
+    }
+    arrange_quads(work_.staging, block.width, depth_.stride, block.queries);
   }
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
@@ -90,11 +97,14 @@ class StreamingKernel {
 
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
-    const ScoreWriter writer{work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
+    const ScoreWriter writer = writer_for(tile);
     if constexpr (S::kWidth <= 4) {
       if (by_channels_) {
-        return with_keys(tile.source().keys, tile.head, depth_.pairs, [&](auto pairs, auto decode) {
-          score_by_channels<S, pairs>(decode, block.queries, depth_, tile, keys, writer, ahead_);
+        return with_rows<S>(block, [&](auto rows) {
+          with_key_decoder(tile, [&](auto pairs, auto decode) {
+            score_by_channels<S, rows, pairs>(decode, block.queries, depth_.num_words, tile, keys,
+                                              writer, ahead_);
+          });
         });
       }
     }
@@ -106,23 +116,73 @@ class StreamingKernel {
 
   template <class S>
   SPLITFUSE_INLINE void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
-    constexpr bool kMayPair = kHasPairs && S::kWidth > 1;
-    const auto weigh =
-        value_pairs_ ? softmax<S, kMayPair, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
+    weigh<S>(block, tile, keys);
+    add_weighted<S>(block, tile, keys);
+  }
+
+ protected:
+  template <class S>
+  static constexpr bool kMayPair = kHasPairs && (S::kWidth > 1);
+
+  [[nodiscard]] ScoreWriter writer_for(const KeyTile& tile) const {
+    return {work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void weigh(Block& block, const KeyTile& tile, KeyRange keys) {
+    const auto fold =
+        value_pairs_ ? softmax<S, kMayPair<S>, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
     ahead_.leap(kRoundsPerPause);
-    weigh(block, tile.dynamic_value_scales(), keys, work_);
+    fold(block, tile.dynamic_value_scales(), keys, work_);
     ahead_.leap(kRoundsPerPause);
-    with_values<kMayPair>(tile, value_pairs_, [&](auto pairs, auto decode) {
-      add_values<pairs, std::min(S::kWidth, 4)>(decode, block, work_.weights, tile, keys, ahead_);
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void add_weighted(const Block& block, const KeyTile& tile, KeyRange keys) {
+    with_rows<S>(block, [&](auto rows) {
+      with_value_decoder<kMayPair<S>>(tile, [&](auto pairs, auto decode) {
+        add_values<pairs, rows>(decode, block, work_.weights, tile, keys, ahead_);
+      });
     });
   }
 
- private:
+  /// Calls use(rows) with the number of rows that a round takes, as a constant.
+  template <class S, class Use>
+  SPLITFUSE_INLINE static void with_rows(const Block& block, const Use& use) {
+    if constexpr (kHasWidthTwo && S::kWidth == 4) {
+      if (block.num_rows == 3) return use(std::integral_constant<int, 3>());
+    }
+    use(std::integral_constant<int, std::min(S::kWidth, 4)>());
+  }
+
+  template <class Use>
+  SPLITFUSE_INLINE void with_key_decoder(const KeyTile& tile, const Use& use) const {
+    if constexpr (kUnzips) {
+      if (unzips_keys_) return use(std::false_type(), UnzippingDecoder());
+    }
+    with_keys(tile.source().keys, tile.head, depth_.pairs, use);
+  }
+
+  template <bool MayPair, class Use>
+  SPLITFUSE_INLINE void with_value_decoder(const KeyTile& tile, const Use& use) const {
+    if constexpr (kUnzips) {
+      if (may_unzip(tile.source().values)) return use(std::false_type(), UnzippingDecoder());
+    }
+    with_values<MayPair>(tile, value_pairs_, use);
+  }
+
   /// Where arithmetic is scarce enough that padding two rows to four shows.
   static constexpr bool kHasWidthTwo = kLanes < 16;
+  /// Where conversions compete with the products.
+  static constexpr bool kUnzips = kLanes < 16;
   /// The prefetcher also steps around the softmax and between tiles, where its queue would run dry.
   /// That is worth 2 to 5% of a decode on Zen 5.
   static constexpr int kRoundsPerPause = 3;
+
+  static bool may_unzip(const Plane& plane) {
+    return kUnzips &&
+           (!plane || (plane.dtype == DType::kBFloat16 && plane.dim % (2 * kLanes) == 0));
+  }
 
   /// Converting 16-bit keys for each of two blocks is still a tenth faster than packing them once.
   static bool scores_by_channels(const Call& call, int64_t num_rows) {
@@ -166,6 +226,7 @@ class StreamingKernel {
   bool by_channels_;
   bool is_one_row_;
   Depth depth_;
+  bool unzips_keys_;
   int tile_keys_;
   // Of the current tile.
   bool value_pairs_ = false;

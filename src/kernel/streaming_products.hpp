@@ -4,6 +4,7 @@
 // of them for the prefetcher.
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -35,36 +36,77 @@ struct ScoreWriter {
   }
 };
 
-/// For up to four rows, whose queries are [row][depth]. Channels lie along the lanes, so keys are
-/// converted as they are read. Each score has a sum of its own, and one fold makes a vector of
-/// them.
-template <class S, bool Pairs, class Decode>
-[[gnu::noinline]] void score_by_channels(Decode decode, const float* queries, Depth depth,
-                                         const KeyTile& tile, KeyRange keys, ScoreWriter writer,
-                                         Prefetcher::Cursor& cursor) {
-  Prefetcher::Cursor ahead = cursor;
-  for (int64_t first = keys.lo; first < keys.hi; first += S::kKeysPerVector) {
-    Floats sums[kLanes] = {};
-    int64_t word = 0;
-    ahead.before_loop(ceil_div(S::kKeysPerVector, 4) * (depth.num_words / kLanes));
-    do {
-      Floats k[S::kKeysPerVector];
+/// From [row][depth] to [vector of the depth][row], for `score_by_channels`.
+inline void arrange_channels(const float* rows, int width, int stride, bool unzips,
+                             float* queries) {
+  for (int row = 0; row < width; ++row) {
+    const float* source = rows + row * stride;
+    for (int word = 0; word < stride; word += kLanes) {
+      Floats vector = load(source + word);
+      if (unzips) {
+        const float* pair = source + round_down(word, 2 * kLanes);
+        const auto [even, odd] = unzip(load(pair), load(pair + kLanes), LaneIndices{});
+        vector = pair == source + word ? even : odd;
+      }
+      store(queries + word * width + row * kLanes, vector);
+    }
+  }
+}
+
+/// Shorts stand in for floats, whose rounds the prefetcher was given.
+template <class S, bool Pairs>
+inline constexpr int kRoundsPerVector = (S::kKeysPerVector + 3) / 4 * (kAreShorts<Pairs> ? 2 : 1);
+
+/// Adds `Vectors` vectors of the depth, from `word` on, to the sums of `score_by_channels`.
+template <class S, int Rows, bool Pairs, int Vectors, class Decode>
+SPLITFUSE_INLINE void multiply_channels(Decode decode, const float* queries,
+                                        const std::byte* const* keys, int64_t word,
+                                        SumOf<Pairs> (&sums)[kLanes], Prefetcher::Cursor& ahead) {
+  if (S::kWidth == 1) ahead.before_loop(kRoundsPerVector<S, Pairs> * Vectors);
+  SPLITFUSE_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    Floats k[S::kKeysPerVector];
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < S::kKeysPerVector; ++key) {
+      if (key % 4 == 0) ahead.in_loop();
+      k[key] = decode_nth(decode, keys[key], word, vector);
+    }
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats q = load_once(queries + word * S::kWidth + (vector * S::kWidth + row) * kLanes);
       SPLITFUSE_UNROLL
       for (int key = 0; key < S::kKeysPerVector; ++key) {
-        if (key % 4 == 0) ahead.in_loop();
-        k[key] = decode(tile.key_rows[first + key], word);
+        auto& sum = sums[key * S::kWidth + row];
+        sum = multiply_add<Pairs>(q, k[key], sum);
       }
-      SPLITFUSE_UNROLL
-      for (int row = 0; row < S::kWidth; ++row) {
-        const Floats q = load_once(queries + row * depth.stride + word);
-        SPLITFUSE_UNROLL
-        for (int key = 0; key < S::kKeysPerVector; ++key) {
-          Floats& sum = sums[key * S::kWidth + row];
-          sum = multiply_add<Pairs>(q, k[key], sum);
-        }
+    }
+  }
+}
+
+/// For up to four rows. Channels lie along the lanes, so keys are converted as they are read. Each
+/// score has a sum of its own, and one fold makes a vector of them.
+template <class S, int Rows, bool Pairs, class Decode, class Writer>
+[[gnu::noinline]] void score_by_channels(Decode decode, const float* queries, int64_t num_words,
+                                         const KeyTile& tile, KeyRange keys, Writer writer,
+                                         Prefetcher::Cursor& cursor) {
+  constexpr int kRead = kVectorsPerRead<Decode>;
+  constexpr int kUnrolled = kLanes < 16 ? 4 : 1;
+  Prefetcher::Cursor ahead = cursor;
+  for (int64_t first = keys.lo; first < keys.hi; first += S::kKeysPerVector) {
+    const std::byte* const* rows = tile.key_rows + first;
+    SumOf<Pairs> sums[kLanes] = {};
+    int64_t word = 0;
+    // One row takes so many keys at once that a single leap would overflow the queue.
+    if (S::kWidth > 1) ahead.before_loop(kRoundsPerVector<S, Pairs> * (num_words / kLanes));
+    if constexpr (kUnrolled > 1) {
+      for (; word + kUnrolled * kLanes <= num_words; word += kUnrolled * kLanes) {
+        multiply_channels<S, Rows, Pairs, kUnrolled>(decode, queries, rows, word, sums, ahead);
       }
-    } while ((word += kLanes) < depth.num_words);
-    writer.write<S>(first, sum_each(sums));
+    }
+    for (; word < num_words; word += kRead * kLanes) {
+      multiply_channels<S, Rows, Pairs, kRead>(decode, queries, rows, word, sums, ahead);
+    }
+    writer.template write<S>(first, sum_each(sums));
   }
   cursor = ahead;
 }
@@ -166,7 +208,7 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
                                   int64_t channel = 0) {
   constexpr int kKeys = Pairs ? 2 : 1;
   // A whole tile's bursts at once would stall the loads behind them.
-  constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : kAccumulators;
+  constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : 2 * std::bit_ceil(unsigned{Rows});
   Prefetcher::Cursor ahead = cursor;
   const int64_t width = block.width;
   const int64_t dim = tile.source().values.dim;
@@ -190,6 +232,9 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
         const Floats decay = splat(block.decay[0][first_row + row]);
         SPLITFUSE_UNROLL
         for (int vector = 0; vector < Vectors; ++vector) {
+          if (kVectorsPerRead<Decode> == 2 && vector % 2 == 0) {
+            zip(sums[row][vector], sums[row][vector + 1], LaneIndices{});
+          }
           store(output + vector * kLanes,
                 fma(load(output + vector * kLanes), decay, sums[row][vector]));
         }
@@ -197,7 +242,7 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
     }
   }
   cursor = ahead;
-  if constexpr (Vectors > 1) {
+  if constexpr (Vectors > kVectorsPerRead<Decode>) {
     if (channel < dim)
       add_values<Pairs, Rows, Vectors / 2>(decode, block, weights, tile, keys, cursor, channel);
   }

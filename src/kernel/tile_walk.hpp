@@ -2,21 +2,24 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "kernel/call.hpp"
 #include "kernel/key_tile.hpp"
+#include "kernel/prefetcher.hpp"
 #include "kernel/work.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
 /// Walks an item's sinks, cached keys and new keys, a tile of one head at a time. All heads take
-/// their turn at some keys before the next ones: they share those pages.
+/// their turn at some keys before the next ones: they share those pages. A turn lasts as long as a
+/// head's keys lie together, since memory delivers long stretches faster.
 class TileWalk {
  public:
   /// Leaves out the tiles that lie outside `needed`.
   TileWalk(const Call& call, const WorkItem& item, KeyRange needed, int tile_keys)
-      : item_(item), tile_keys_(tile_keys) {
+      : item_(item), tile_keys_(tile_keys), turn_keys_(turn_keys_for(call, tile_keys)) {
     static constexpr int32_t kPageZero = 0;
     const Span& span = call.spans[item.span];
     const Request& request = call.batch->requests[span.request];
@@ -35,23 +38,45 @@ class TileWalk {
          .offset = (call.fresh_by_request ? 0 : request.first_row) - num_cached,
          .keys = item.keys & KeyRange{num_cached, INT32_MAX}},
         needed);
-    current_ = start_of(segments_.data(), segments_[0].keys.lo);
   }
   TileWalk(const TileWalk&) = delete;
   TileWalk& operator=(const TileWalk&) = delete;
 
-  [[nodiscard]] bool done() const { return current_.keys.empty(); }
-  [[nodiscard]] const Region& current() const { return current_; }
-  void advance() { current_ = next(); }
-
-  /// The tile after the current one, which is empty at the end.
-  [[nodiscard]] Region next() const {
-    const Segment* segment = current_.segment;
-    if (current_.head + 1 < item_.first_head + item_.num_heads) {
-      return {segment, current_.keys, current_.head + 1};
+  /// Both give an empty region at the end.
+  [[nodiscard]] Region first() const {
+    return tile_at(segments_.data(), segments_[0].keys.lo, item_.first_head);
+  }
+  [[nodiscard]] SPLITFUSE_INLINE Region after(const Region& tile) const {
+    const Segment* segment = tile.segment;
+    const bool has_more = tile.keys.hi < segment->keys.hi;
+    const int32_t turn_lo = tile.keys.lo - ((tile.keys.lo - segment->keys.lo) & (turn_keys_ - 1));
+    if (has_more && tile.keys.hi < turn_lo + turn_keys_) {
+      return tile_at(segment, tile.keys.hi, tile.head);
     }
-    if (current_.keys.hi < segment->keys.hi) return start_of(segment, current_.keys.hi);
-    return start_of(segment + 1, segment[1].keys.lo);
+    if (tile.head + 1 < item_.first_head + item_.num_heads) {
+      return tile_at(segment, turn_lo, tile.head + 1);
+    }
+    if (has_more) return tile_at(segment, tile.keys.hi, item_.first_head);
+    return tile_at(segment + 1, segment[1].keys.lo, item_.first_head);
+  }
+
+  /// What to prefetch during `tile`. A kernel that reads values late fetches the tile's own.
+  [[nodiscard]] SPLITFUSE_INLINE Ahead ahead_of(const Region& tile, const Region& next,
+                                                bool reads_values_late) const {
+    // Each head fetches a slice of the next keys for all heads, so the first turn goes without.
+    constexpr int kLeastTurns = 6;
+    const Segment* segment = tile.segment;
+    const int heads = item_.num_heads;
+    if (Prefetcher::kFeedsStreams && heads > 1 && tile.source().keys.has_heads_side_by_side() &&
+        segment->keys.size() >= kLeastTurns * tile_keys_) {
+      const auto edge = [&](int head) {
+        return tile.keys.hi + (head - item_.first_head) * tile_keys_ / heads;
+      };
+      const Region slice{segment, segment->keys & KeyRange{edge(tile.head), edge(tile.head + 1)},
+                         item_.first_head};
+      return {.values = slice, .keys = slice, .num_heads = heads};
+    }
+    return {.values = reads_values_late ? tile : next, .keys = next};
   }
 
  private:
@@ -62,15 +87,23 @@ class TileWalk {
     segments_[num_segments_++] = segment;
   }
 
-  [[nodiscard]] Region start_of(const Segment* segment, int32_t first_key) const {
-    return {segment, segment->keys & KeyRange{first_key, first_key + tile_keys_}, item_.first_head};
+  /// A power of two, as `tile_keys` is.
+  static int turn_keys_for(const Call& call, int tile_keys) {
+    const Plane& keys = call.cache.keys;
+    if (keys.row_stride != keys.row_bytes()) return tile_keys;
+    const auto page_keys = static_cast<uint32_t>(std::min<int64_t>(call.page_size, 1 << 20));
+    return std::max(static_cast<int>(std::bit_floor(page_keys)), tile_keys);
+  }
+
+  [[nodiscard]] Region tile_at(const Segment* segment, int32_t first_key, int32_t head) const {
+    return {segment, segment->keys & KeyRange{first_key, first_key + tile_keys_}, head};
   }
 
   const WorkItem& item_;
   int tile_keys_;
+  int turn_keys_;
   std::array<Segment, 4> segments_;  ///< An empty one ends them.
   int num_segments_ = 0;
-  Region current_;
 };
 
 SPLITFUSE_TARGET_END

@@ -16,6 +16,13 @@ inline constexpr int kAccumulators = 8;
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+/// `fma` for a running sum. GCC would move it from register to register in an unrolled loop.
+#define SPLITFUSE_HAS_ADD_PRODUCT
+SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
 SPLITFUSE_INLINE Floats load_quad(const void* source) {
   return as<Floats>(_mm256_broadcastsi128_si256(load<__m128i>(source)));
 }
@@ -50,10 +57,23 @@ SPLITFUSE_INLINE Ints dot_shorts(Floats a, Floats b, Ints sum) {
   return sum;
 }
 
-/// Rounds two vectors that int16 can hold, and pairs them lane by lane.
-SPLITFUSE_INLINE Floats round_to_shorts(Floats first, Floats second) {
-  return as<Floats>(_mm256_blend_epi16(_mm256_cvtps_epi32(first),
-                                       _mm256_slli_epi32(_mm256_cvtps_epi32(second), 16), 0xAA));
+/// Two vectors' worth of int8, as pairs of neighbours.
+SPLITFUSE_INLINE Ints widen_to_shorts(const void* source) {
+  return as<Ints>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
+}
+
+/// The same of two rows, paired channel by channel. Each half takes every other four of those.
+SPLITFUSE_INLINE void pair_rows(const void* first, const void* second, Floats (&halves)[2]) {
+  const auto a = as<__m256i>(widen_to_shorts(first));
+  const auto b = as<__m256i>(widen_to_shorts(second));
+  halves[0] = as<Floats>(_mm256_unpacklo_epi16(a, b));
+  halves[1] = as<Floats>(_mm256_unpackhi_epi16(a, b));
+}
+
+/// Pairs the low halves of two vectors' words, lane by lane.
+SPLITFUSE_INLINE Floats pair_shorts(Floats first, Floats second) {
+  return as<Floats>(
+      _mm256_blend_epi16(as<__m256i>(first), _mm256_slli_epi32(as<__m256i>(second), 16), 0xAA));
 }
 
 SPLITFUSE_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }

@@ -34,6 +34,10 @@ template <class T, int Count>
 void load_pairs(const T* first, const T* second, Floats (&pairs)[Count]);
 #endif
 
+#ifndef SPLITFUSE_HAS_ADD_PRODUCT
+SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) { return fma(a, b, sum); }
+#endif
+
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 /// Both give `b` where either is NaN.
@@ -107,11 +111,35 @@ SPLITFUSE_INLINE Vector stretch(Vector x, std::integer_sequence<int, Lane...> /*
   return __builtin_shufflevector(x, x, (Lane / Repeat)...);
 }
 
-/// Of a and b as the rows of a matrix, transposes each 2 x 2 square of blocks `Size` lanes wide.
-template <int Size, int... Lane>
-SPLITFUSE_INLINE void exchange(Floats& a, Floats& b,
+/// Two vectors' worth of neighbours, by their parity.
+struct EvenOdd {
+  Floats even;
+  Floats odd;
+};
+
+/// By the parity of their runs of `Run` lanes.
+template <int Run = 1, int... Lane>
+SPLITFUSE_INLINE EvenOdd unzip(Floats first, Floats second,
                                std::integer_sequence<int, Lane...> /*lanes*/) {
-  const Floats upper =
+  return {__builtin_shufflevector(first, second, (Lane + Lane / Run * Run)...),
+          __builtin_shufflevector(first, second, (Lane + Lane / Run * Run + Run)...)};
+}
+
+/// Undoes `unzip`, in place.
+template <class Vector, int... Lane>
+SPLITFUSE_INLINE void zip(Vector& even, Vector& odd,
+                          std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr int kCount = sizeof...(Lane);
+  const Vector first = __builtin_shufflevector(even, odd, (Lane / 2 + Lane % 2 * kCount)...);
+  odd = __builtin_shufflevector(even, odd, ((Lane + kCount) / 2 + Lane % 2 * kCount)...);
+  even = first;
+}
+
+/// Of a and b as the rows of a matrix, transposes each 2 x 2 square of blocks `Size` lanes wide.
+template <int Size, class Vector, int... Lane>
+SPLITFUSE_INLINE void exchange(Vector& a, Vector& b,
+                               std::integer_sequence<int, Lane...> /*lanes*/) {
+  const Vector upper =
       __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...);
   b = __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...);
   a = upper;
@@ -127,8 +155,8 @@ SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
 }
 
 /// In each group of `Count` lanes, lane i gets the sum of that group of rows[i]. Overwrites `rows`.
-template <int Count, int Size = Count / 2>
-SPLITFUSE_INLINE Floats sum_each(Floats (&rows)[Count]) {
+template <int Count, int Size = Count / 2, class Vector>
+SPLITFUSE_INLINE Vector sum_each(Vector (&rows)[Count]) {
   SPLITFUSE_UNROLL
   for (int row = 0; row < Size; ++row) {
     exchange<Size>(rows[row], rows[row + Size], LaneIndices{});

@@ -106,20 +106,23 @@ Recipe::Request draw_request(const Recipe& recipe, Random& random, int64_t longe
   return request;
 }
 
-/// The fastest products take only whole tiles under many rows, which a free draw seldom gives.
+/// The fastest products take only whole tiles and plain sizes, which a free draw seldom gives.
 void favour_whole_tiles(Recipe& recipe, Random random) {
   if (recipe.cache_type != DType::kInt8) recipe.cache_type = DType::kBFloat16;
   if (!random.one_in(4)) recipe.mask_axes = recipe.bias_axes = 0;
-  recipe.num_kv_heads = 1;
-  recipe.group = random.pick({4, 7, 16, 32});
-  recipe.value_dim = random.pick({32, 40, 64});
-  recipe.key_rope_dim = std::min<int64_t>(recipe.key_rope_dim, 9);
-  recipe.head_dim = recipe.value_dim + recipe.key_rope_dim + random.pick({0, 0, 5});
+  const bool has_few_rows = random.one_in(2);
+  recipe.num_kv_heads = has_few_rows ? random.between(1, 3) : 1;
+  recipe.group = has_few_rows ? random.between(1, 8) : random.pick({4, 7, 16, 32});
+  recipe.value_dim = has_few_rows ? random.pick({32, 48, 64}) : random.pick({32, 40, 64});
+  recipe.key_rope_dim = has_few_rows ? 0 : std::min<int64_t>(recipe.key_rope_dim, 9);
+  recipe.head_dim = recipe.value_dim + recipe.key_rope_dim + random.pick({0, 0, 16, 5});
+  if (has_few_rows && !random.one_in(4)) recipe.scales = Recipe::Scales::kDynamic;
   recipe.q_rope_dim = std::min(recipe.q_rope_dim, recipe.head_dim - 1);
   recipe.requests.resize(std::min<size_t>(recipe.requests.size(), 2));
   for (Recipe::Request& request : recipe.requests) {
-    request.q_len = random.between(64, 200) / recipe.group;
-    request.kv_len = request.q_len + random.between(100, 280);
+    request.q_len =
+        has_few_rows ? random.pick({1, 1, 2, 3}) : random.between(13, 200) / recipe.group;
+    request.kv_len = request.q_len + random.between(100, has_few_rows ? 600 : 280);
   }
 }
 
