@@ -84,8 +84,9 @@ class Attention {
   void attend_tile(KeyTile& tile, const Ahead& ahead) {
     const bool is_sinks = tile.segment->is_sinks;
     quarantine_.clear();
-    if (!is_sinks && (!seen_by_all_.contains(tile.keys) || rules_.may_hide(tile))) {
-      quarantine_.take_from(tile);
+    if (!is_sinks) {
+      const KeyRange safe = rules_.may_hide(tile) ? KeyRange{} : seen_by_all_;
+      if (!safe.contains(tile.keys)) quarantine_.take_from(tile, safe);
     }
     rules_.prepare(tile);
     kernel_.begin_tile(tile, item_.num_rows, prefetcher_, ahead);

@@ -23,6 +23,8 @@ struct ShortDecoder {
 };
 
 struct ShortScoreWriter {
+  using Sum = Ints;
+
   ScoreWriter floats;
   Floats query_units;
 

@@ -30,13 +30,17 @@ class Prefetcher {
   static constexpr int kMaxBursts = 2048;   // More than a tile of common sizes has.
   static constexpr int kFractionBits = 21;  // A position of 32 bits can never leave the list.
 
+  /// Only as far as the L2 cache, which can wait for more lines at once than the L1 cache. That
+  /// makes a decode 1.4 times as fast on Zen 4.
+  SPLITFUSE_INLINE static void fetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+
  public:
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
   /// out their loads.
   static constexpr bool kStepsInLoops = kLanes >= 16;
   /// Older cores read at full speed only while their own prefetcher follows a few plain streams.
   /// Feeding it is worth 7% of a decode on Zen 3, or 25% on tokens-first pages, and nothing on
-  /// Zen 5.
+  /// Zen 4 or 5.
   static constexpr bool kFeedsStreams = kLanes < 16;
 
   /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
@@ -47,7 +51,7 @@ class Prefetcher {
       const uintptr_t burst = bursts_[position_ >> kFractionBits];
       SPLITFUSE_UNROLL
       for (int64_t offset = 0; offset < kBurst; offset += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(burst + offset));
+        fetch(reinterpret_cast<const std::byte*>(burst + offset));
       }
       position_ += rounds * rate_;
     }
@@ -137,22 +141,21 @@ class Prefetcher {
       if (is_dense) return add_stretch(first, row_bytes + (count - 1) * stride);
       if (is_burst) return add_bursts(first, stride, count);
       if (row_bytes > kBurst) return add_long_rows(first, stride, count, row_bytes);
-      for (int key = 0; key < count; ++key) __builtin_prefetch(first + key * stride);
+      for (int key = 0; key < count; ++key) fetch(first + key * stride);
     });
   }
 
   SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
-    if (num_bytes <= kCacheLine) return __builtin_prefetch(first);
+    if (num_bytes <= kCacheLine) return fetch(first);
     add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
   }
 
   SPLITFUSE_INLINE void add_long_rows(const std::byte* first, int64_t stride, int count,
                                       int64_t row_bytes) {
+    const auto per_row = static_cast<int>(ceil_div(row_bytes, kBurst));
     int listed = count_;
-    for (int key = 0; key < count; ++key) {
-      for (int64_t offset = 0; offset < row_bytes && listed < kMaxBursts - 1; offset += kBurst) {
-        bursts_[listed++] = reinterpret_cast<uintptr_t>(first) + key * stride + offset;
-      }
+    for (int key = 0; key < count && listed + per_row < kMaxBursts; ++key, listed += per_row) {
+      list_addresses(first + key * stride, kBurst, per_row, bursts_ + listed);
     }
     count_ = listed;
   }

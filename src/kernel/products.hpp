@@ -23,12 +23,6 @@ SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
   }
 }
 
-/// Without bfloat16 products, pairs are of int16.
-template <bool Pairs>
-inline constexpr bool kAreShorts = Pairs && !kHasPairs;
-template <bool Pairs>
-using SumOf = std::conditional_t<kAreShorts<Pairs>, Ints, Floats>;
-
 #ifdef SPLITFUSE_HAS_SHORTS
 /// Integer sums take pairs of int16.
 template <bool Pairs>
@@ -76,6 +70,12 @@ SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& us
   }
   with_decoder(plane, tile.head, [&](auto decode) { use(std::false_type(), decode); });
 }
+
+/// `load_values` gives each two vectors unzipped in runs of this many channels, or in order for 0.
+template <bool Pairs, class Decode>
+inline constexpr int kUnzippedRun = std::is_same_v<Decode, UnzippingDecoder>            ? 1
+                                    : Pairs&& std::is_same_v<Decode, Decoder<BFloat16>> ? 4
+                                                                                        : 0;
 
 /// Vectors of channels of rows[0], paired with those of rows[1] if `Pairs`.
 template <bool Pairs, class Decode, int Count>

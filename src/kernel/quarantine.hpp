@@ -19,7 +19,8 @@ class Quarantine {
   void clear() { count_ = 0; }
   [[nodiscard]] bool empty() const { return count_ == 0; }
 
-  void take_from(KeyTile& tile) {
+  /// Every row sees the `safe` keys, so they alone give no cause.
+  void take_from(KeyTile& tile, KeyRange safe) {
     const KeySource& source = tile.source();
     const int64_t dim = source.values.dim;
     const auto is_finite = [&](int begin, int end) {
@@ -34,7 +35,10 @@ class Quarantine {
       });
       return !std::isnan(sum_across(as<Floats>(poison))[0]);
     };
-    if (is_finite(0, tile.size())) return;
+    safe = safe & tile.keys;
+    if (safe.empty()) safe = {tile.keys.hi, tile.keys.hi};
+    if (is_finite(0, safe.lo - tile.keys.lo) && is_finite(safe.hi - tile.keys.lo, tile.size()))
+      return;
     for (int key = 0; key < tile.size(); ++key) {
       if (is_finite(key, key + 1)) continue;
       taken_[count_++] = {tile.value_rows[key], source.value_scale ? tile.value_scales[key] : 1,

@@ -46,6 +46,12 @@ struct PairDecoder {
     if constexpr (std::is_same_v<T, BFloat16>) return load(first);
     return pair_neighbours(widen(first), widen(first + kLanes));
   }
+  /// Where the row ends after half a vector of pairs. The other lanes are 0.
+  SPLITFUSE_INLINE Floats half(const std::byte* row, int64_t word) const {
+    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
+    if constexpr (std::is_same_v<T, BFloat16>) return load_first(first, sizeof(Floats) / 2);
+    return pair_neighbours(widen(first), Floats{});
+  }
   SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word, int64_t dim) const {
     constexpr int64_t kPair = 2 * sizeof(T);
     std::byte padded[sizeof(Floats)];

@@ -17,7 +17,8 @@
 #include "kernel/prefetcher.hpp"
 #include "kernel/products.hpp"
 #include "kernel/softmax.hpp"
-#include "kernel/streaming_products.hpp"
+#include "kernel/streaming_scores.hpp"
+#include "kernel/streaming_values.hpp"
 #include "kernel/workspace.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -31,17 +32,20 @@ class StreamingKernel {
   static constexpr int kKeyStep = kAccumulators;
 
   /// `num_rows` are those of the whole span, so that every choice follows from the request alone.
-  /// From two full vectors of rows on, packing pays.
+  /// The matrix kernel needs rows enough to repay its packing, and to outweigh their padding to
+  /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner.
   static bool serves(const Call& call, int64_t num_rows) {
-    return num_rows <= kLanes + kLanes / 2 && call.value_dim % kLanes == 0;
+    if (call.value_dim % kLanes != 0) return false;
+    if (kLanes < 16) return num_rows <= kLanes + kLanes / 2;
+    return num_rows < 4 * kLanes || round_up(num_rows, kLanes) - num_rows > num_rows / 16;
   }
 
   StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : call_(call),
         work_(work),
         by_channels_(scores_by_channels(call, num_rows)),
-        is_one_row_(by_channels_ && num_rows == 1),
-        depth_(call, keys_in_pairs(call) && (!by_channels_ || call.head_dim % (2 * kLanes) == 0)),
+        staggers_(num_rows <= 4),
+        depth_(call, keys_in_pairs(call)),
         unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
                      may_unzip(call.fresh.keys)),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes(), num_rows)) {}
@@ -54,17 +58,14 @@ class StreamingKernel {
 
   [[nodiscard]] int max_width() const { return by_channels_ ? 4 : kLanes; }
   [[nodiscard]] int width_for(int num_rows) const {
-    if (is_one_row_) return 1;
-    if (kHasWidthTwo && by_channels_ && num_rows <= 2) return 2;
-    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, 4))));
+    const int least = by_channels_ ? 1 : 4;
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, least))));
   }
 
   template <class Use>
   SPLITFUSE_INLINE static void with_shape(const Block& block, const Use& use) {
     if (block.width == 1) return use(Shape<1>());
-    if constexpr (kHasWidthTwo) {
-      if (block.width == 2) return use(Shape<2>());
-    }
+    if (block.width == 2) return use(Shape<2>());
     if (block.width == 4) return use(Shape<4>());
     if (block.width == 8) return use(Shape<std::min(8, kLanes)>());
     use(Shape<kLanes>());
@@ -81,8 +82,8 @@ class StreamingKernel {
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     ahead_.leap(2 * kRoundsPerPause);
-    value_pairs_ = !is_one_row_ && values_in_pairs(call_, tile);
-    const bool packs = !by_channels_ && !is_whole_lines(tile.source());
+    value_pairs_ = values_in_pairs(call_, tile);
+    const bool packs = !by_channels_ && !is_whole_lines(tile.source(), depth_);
     ahead_ = prefetcher.start(
         ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, depth_) : 0));
     line_bytes_ = packs ? kPanel * kCacheLine : kCacheLine;
@@ -97,20 +98,21 @@ class StreamingKernel {
 
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
-    const ScoreWriter writer = writer_for(tile);
     if constexpr (S::kWidth <= 4) {
       if (by_channels_) {
         return with_rows<S>(block, [&](auto rows) {
           with_key_decoder(tile, [&](auto pairs, auto decode) {
             score_by_channels<S, rows, pairs>(decode, block.queries, depth_.num_words, tile, keys,
-                                              writer, ahead_);
+                                              writer_for(tile), ahead_);
           });
         });
       }
     }
     if constexpr (S::kWidth >= 4) {
-      const auto multiply = depth_.pairs ? score_by_quads<S, kHasPairs> : score_by_quads<S, false>;
-      multiply(block.queries, depth_, tile, line_bytes_, keys, writer, ahead_);
+      if (S::kWidth == kLanes && block.num_rows <= 3 * kQuads) {
+        return score_quads<S, std::min(3, S::kWidth / kQuads)>(block, tile, keys);
+      }
+      score_quads<S, S::kWidth / kQuads>(block, tile, keys);
     }
   }
 
@@ -128,6 +130,13 @@ class StreamingKernel {
     return {work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
   }
 
+  template <class S, int Vectors>
+  SPLITFUSE_INLINE void score_quads(const Block& block, const KeyTile& tile, KeyRange keys) {
+    const auto multiply =
+        depth_.pairs ? score_by_quads<S, kHasPairs, Vectors> : score_by_quads<S, false, Vectors>;
+    multiply(block.queries, depth_, tile, line_bytes_, keys, writer_for(tile), ahead_);
+  }
+
   template <class S>
   SPLITFUSE_INLINE void weigh(Block& block, const KeyTile& tile, KeyRange keys) {
     const auto fold =
@@ -139,17 +148,15 @@ class StreamingKernel {
 
   template <class S>
   SPLITFUSE_INLINE void add_weighted(const Block& block, const KeyTile& tile, KeyRange keys) {
-    with_rows<S>(block, [&](auto rows) {
-      with_value_decoder<kMayPair<S>>(tile, [&](auto pairs, auto decode) {
-        add_values<pairs, rows>(decode, block, work_.weights, tile, keys, ahead_);
-      });
+    with_value_decoder<kMayPair<S>>(tile, [&](auto pairs, auto decode) {
+      add_values<pairs>(decode, {block, work_.weights, tile, keys, staggers_}, ahead_);
     });
   }
 
   /// Calls use(rows) with the number of rows that a round takes, as a constant.
   template <class S, class Use>
   SPLITFUSE_INLINE static void with_rows(const Block& block, const Use& use) {
-    if constexpr (kHasWidthTwo && S::kWidth == 4) {
+    if constexpr (S::kWidth == 4) {
       if (block.num_rows == 3) return use(std::integral_constant<int, 3>());
     }
     use(std::integral_constant<int, std::min(S::kWidth, 4)>());
@@ -171,8 +178,6 @@ class StreamingKernel {
     with_values<MayPair>(tile, value_pairs_, use);
   }
 
-  /// Where arithmetic is scarce enough that padding two rows to four shows.
-  static constexpr bool kHasWidthTwo = kLanes < 16;
   /// Where conversions compete with the products.
   static constexpr bool kUnzips = kLanes < 16;
   /// The prefetcher also steps around the softmax and between tiles, where its queue would run dry.
@@ -184,47 +189,50 @@ class StreamingKernel {
            (!plane || (plane.dtype == DType::kBFloat16 && plane.dim % (2 * kLanes) == 0));
   }
 
-  /// Converting 16-bit keys for each of two blocks is still a tenth faster than packing them once.
+  /// Converting or padding keys for each of two blocks is still a tenth faster than packing them
+  /// once.
   static bool scores_by_channels(const Call& call, int64_t num_rows) {
-    const bool widens = !keys_in_pairs(call) && call.cache.keys.dtype != DType::kFloat32;
-    return num_rows <= (widens ? 8 : 4) && !call.cache.rope && call.head_dim % kLanes == 0;
+    const bool packs = !is_whole_lines(call.cache, Depth(call, keys_in_pairs(call)));
+    return num_rows <= (packs ? 8 : 4) && !call.cache.rope && call.head_dim % kLanes == 0;
   }
 
-  /// Keys are prefetched one tile ahead, and on Zen 5 about 8 KB ahead is best. With many rows it
-  /// matters more that their sums are loaded and stored less often.
+  /// A tile costs some 600 cycles whatever its length, but should leave room in the L1 cache. With
+  /// many rows it matters more that their sums are loaded and stored less often. Longer tiles gain
+  /// nothing on narrow vectors.
   static int tile_keys_for(int64_t key_bytes, int64_t num_rows) {
-    if (key_bytes > 512) return num_rows > 8 ? 32 : 16;
+    if (key_bytes > 512) return (num_rows > 8 ? 2 : 1) * std::max(2 * kLanes, 16);
+    if (kLanes == 16) return key_bytes <= 384 ? 128 : 64;
     return key_bytes <= 128 || num_rows > 8 ? 64 : 32;
   }
 
-  [[nodiscard]] bool is_whole_lines(const KeySource& source) const {
-    return source.keys.dtype == (depth_.pairs ? DType::kBFloat16 : DType::kFloat32) &&
-           source.keys.row_bytes() == depth_.stride * 4 && !source.rope;
+  static bool is_whole_lines(const KeySource& source, const Depth& depth) {
+    return source.keys.dtype == (depth.pairs ? DType::kBFloat16 : DType::kFloat32) &&
+           source.keys.row_bytes() == depth.stride * 4 && !source.rope;
   }
 
   /// The most rounds that a tile takes.
   [[nodiscard]] int64_t num_rounds(const KeyTile& tile, int num_rows) const {
-    const int64_t keys = tile.padded_size();
+    const int keys = tile.padded_size();
     const int rest = num_rows % max_width();
-    const int64_t lanes = num_rows - rest + (rest == 0 ? 0 : width_for(rest));
+    return num_rows / max_width() * block_rounds(keys, max_width()) +
+           (rest == 0 ? 0 : block_rounds(keys, rest)) + 2 * kRoundsPerPause;
+  }
+
+  [[nodiscard]] int64_t block_rounds(int64_t keys, int num_rows) const {
+    const int width = width_for(num_rows);
     const int64_t for_scores =
-        by_channels_ ? keys * lanes * depth_.num_words / ((is_one_row_ ? 4 : kLanes) * kLanes)
-                     : keys * lanes * depth_.stride / (kAccumulators * kLanes);
-    const auto passes = [&](int width) {
-      const unsigned vectors = call_.value_dim / kLanes;
-      const unsigned at_once = value_vectors(std::min(width, 4));
-      return int64_t{vectors / at_once + std::popcount(vectors % at_once)};
-    };
-    const int64_t for_values =
-        num_rows / 4 * passes(4) + (num_rows % 4 == 0 ? 0 : passes(width_for(num_rows % 4)));
-    const int64_t pauses = 2 * ceil_div(num_rows, max_width()) + 2;
-    return for_scores + pauses * kRoundsPerPause + (value_pairs_ ? keys / 2 : keys) * for_values;
+        by_channels_ ? keys * ceil_div(depth_.num_words, kLanes) / std::min(kLanes / width, 4)
+                     : keys * width * depth_.stride / (kAccumulators * kLanes);
+    const int64_t per_step = num_rows / 4 * value_rounds(4, call_.value_dim) +
+                             (num_rows % 4 == 0 ? 0 : value_rounds(num_rows % 4, call_.value_dim));
+    const int64_t steps = value_pairs_ && width > 1 ? keys / 2 : keys;
+    return for_scores + 2 * kRoundsPerPause + steps * per_step;
   }
 
   const Call& call_;
   Workspace work_;
   bool by_channels_;
-  bool is_one_row_;
+  bool staggers_;  ///< More rows come back to a value, and gain from the CPU's prefetcher.
   Depth depth_;
   bool unzips_keys_;
   int tile_keys_;

@@ -92,21 +92,26 @@ SPLITFUSE_INLINE Floats pick_halves(__m512i first, __m512i second, Ints low, Int
   return as<Floats>(_mm512_permutex2var_epi16(first, as<__m512i>(low | high << 16), second));
 }
 
-/// Pairs `Count` vectors of channels of two rows, channel by channel.
+/// Pairs `Count` vectors of channels of two rows, channel by channel. Each two of them come
+/// unzipped in runs of four, which spares a move across the register.
 template <int Count>
 SPLITFUSE_INLINE void load_pairs(const BFloat16* first, const BFloat16* second,
                                  Floats (&pairs)[Count]) {
-  static_assert(Count == 1 || Count % 2 == 0);
   SPLITFUSE_UNROLL
-  for (int index = 0; index < Count; ++index) {
-    const int at = index / 2 * 2 * kLanes;
-    const Ints low = kIota + index % 2 * kLanes;
-    pairs[index] =
-        pick_halves(Count == 1 ? load_halves(first) : load<__m512i>(first + at),
-                    Count == 1 ? load_halves(second) : load<__m512i>(second + at), low, low + 32);
+  for (int index = 0; index + 1 < Count; index += 2) {
+    const auto a = load<__m512i>(first + index * kLanes);
+    const auto b = load<__m512i>(second + index * kLanes);
+    pairs[index] = as<Floats>(_mm512_unpacklo_epi16(a, b));
+    pairs[index + 1] = as<Floats>(_mm512_unpackhi_epi16(a, b));
+  }
+  if constexpr (Count % 2 == 1) {
+    constexpr int kLast = (Count - 1) * kLanes;
+    pairs[Count - 1] =
+        pick_halves(load_halves(first + kLast), load_halves(second + kLast), kIota, kIota + 32);
   }
 }
 
+/// The same, all in order.
 template <int Count>
 SPLITFUSE_INLINE void load_pairs(const int8_t* first, const int8_t* second,
                                  Floats (&pairs)[Count]) {

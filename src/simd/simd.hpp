@@ -126,12 +126,15 @@ SPLITFUSE_INLINE EvenOdd unzip(Floats first, Floats second,
 }
 
 /// Undoes `unzip`, in place.
-template <class Vector, int... Lane>
+template <int Run = 1, class Vector, int... Lane>
 SPLITFUSE_INLINE void zip(Vector& even, Vector& odd,
                           std::integer_sequence<int, Lane...> /*lanes*/) {
   constexpr int kCount = sizeof...(Lane);
-  const Vector first = __builtin_shufflevector(even, odd, (Lane / 2 + Lane % 2 * kCount)...);
-  odd = __builtin_shufflevector(even, odd, ((Lane + kCount) / 2 + Lane % 2 * kCount)...);
+  constexpr auto kSource = [](int lane) {
+    return lane / (2 * Run) * Run + lane % Run + lane / Run % 2 * kCount;
+  };
+  const Vector first = __builtin_shufflevector(even, odd, kSource(Lane)...);
+  odd = __builtin_shufflevector(even, odd, kSource(Lane + kCount)...);
   even = first;
 }
 
@@ -154,15 +157,29 @@ SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
   if constexpr (Size > 1) transpose<Size / 2>(rows);
 }
 
+/// In each group of `Group` lanes, adds neighbouring runs of `Run` lanes: those of a, then of b.
+template <int Run, int Group, class Vector, int... Lane>
+SPLITFUSE_INLINE Vector add_neighbours(Vector a, Vector b,
+                                       std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr auto kEven = [](int lane) {
+    const int index = lane % (Group / 2);
+    return lane % Group / (Group / 2) * kLanes + lane / Group * Group + index + index / Run * Run;
+  };
+  return __builtin_shufflevector(a, b, kEven(Lane)...) +
+         __builtin_shufflevector(a, b, (kEven(Lane) + Run)...);
+}
+
 /// In each group of `Count` lanes, lane i gets the sum of that group of rows[i]. Overwrites `rows`.
-template <int Count, int Size = Count / 2, class Vector>
+/// Most of the moves stay within four lanes, where they are cheapest.
+template <int Count, int Left = Count / 2, class Vector>
 SPLITFUSE_INLINE Vector sum_each(Vector (&rows)[Count]) {
+  constexpr bool kInQuads = Left >= Count / 4;
   SPLITFUSE_UNROLL
-  for (int row = 0; row < Size; ++row) {
-    exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
-    rows[row] += rows[row + Size];
+  for (int row = 0; row < Left; ++row) {
+    rows[row] = add_neighbours<(kInQuads ? 1 : 4), (kInQuads ? 4 : Count)>(
+        rows[2 * row], rows[2 * row + 1], LaneIndices{});
   }
-  if constexpr (Size > 1) return sum_each<Count, Size / 2>(rows);
+  if constexpr (Left > 1) return sum_each<Count, Left / 2>(rows);
   return rows[0];
 }
 

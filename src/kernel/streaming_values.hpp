@@ -1,0 +1,141 @@
+#pragma once
+
+// The streaming kernel's second product: weights times values. A pass goes through a tile's keys
+// with up to four rows of some channels in the accumulators.
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.hpp"
+#include "kernel/block.hpp"
+#include "kernel/key_tile.hpp"
+#include "kernel/packing.hpp"
+#include "kernel/prefetcher.hpp"
+#include "kernel/products.hpp"
+#include "simd/simd.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Of channels in a pass. Narrow vectors need all the accumulators to hide the latency of their
+/// products, however few the rows.
+constexpr int value_vectors(int rows) {
+  return kAccumulators / (kLanes < 16 && rows < 3 ? rows : 4);
+}
+
+/// With registers to spare, a row's last one or two vectors join the pass before them.
+inline constexpr int kSpareVectors = kLanes < 16 ? 0 : 2;
+
+/// The vectors that the next pass takes, of those `left`.
+constexpr int pass_vectors(int rows, int left) {
+  const int usual = value_vectors(rows);
+  if (left >= usual) return left <= usual + kSpareVectors ? left : usual;
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(left)));
+}
+
+/// For the prefetcher: of all the passes at one key, or pair of keys. Spare vectors add a round.
+constexpr int value_rounds(int rows, int dim) {
+  const unsigned vectors = dim / kLanes;
+  const unsigned usual = value_vectors(rows);
+  return static_cast<int>(vectors / usual) + std::popcount(vectors % usual);
+}
+
+struct WeightedValues {
+  const Block& block;  ///< Its sums are [row][channel], padded to whole lines.
+  const float* weights;
+  const KeyTile& tile;
+  KeyRange keys;
+  /// Takes the keys in the order 1, 0, 3, 2. At a steady stride the CPU's own prefetcher would run
+  /// on past the end of each page and hold up the loads, which costs a seventh on pages of 16 keys.
+  bool staggers;
+};
+
+/// A key's, or a pair's, vectors of channels times its weight in each row.
+template <bool Pairs, class Decode, int Rows, int Vectors>
+SPLITFUSE_INLINE void add_products(Decode decode, const std::byte* const* values, int64_t channel,
+                                   const float* weights, Floats (&sums)[Rows][Vectors]) {
+  Floats v[Vectors];
+  load_values<Pairs>(decode, values, channel, v);
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      Floats& sum = sums[row][vector];
+      sum = multiply_add<Pairs>(load_word(weights + row), v[vector], sum);
+    }
+  }
+}
+
+/// Adds to `Vectors` vectors of the sums of the rows [first_row, end_row), `Rows` at a time.
+template <bool Pairs, int Rows, int Vectors, class Decode>
+[[gnu::noinline]] void add_pass(Decode decode, const WeightedValues& from, int64_t first_row,
+                                int64_t end_row, int64_t channel, Prefetcher::Cursor& cursor) {
+  constexpr int kKeys = Pairs ? 2 : 1;
+  constexpr int kUnzipped = kUnzippedRun<Pairs, Decode>;
+  // A whole tile's bursts at once would stall the loads behind them.
+  constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : 2 * std::bit_ceil(unsigned{Rows});
+  Prefetcher::Cursor ahead = cursor;
+  const auto [block, weights, tile, keys, staggers] = from;
+  const int64_t swap = kRun == 1 && staggers ? 1 : 0;
+  const int64_t width = block.width;
+  const int64_t stride = round_up(tile.source().values.dim, kLine);
+  for (; first_row < end_row; first_row += Rows) {
+    Floats sums[Rows][Vectors] = {};
+    int64_t step = keys.lo / kKeys;
+    do {
+      ahead.before_loop(kRun);
+      SPLITFUSE_UNROLL
+      for (int turn = 0; turn < kRun; ++turn, ++step) {
+        ahead.in_loop();
+        if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop();
+        add_products<Pairs>(decode, tile.value_rows + (step ^ swap) * kKeys, channel,
+                            weights + (step ^ swap) * width + first_row, sums);
+      }
+    } while (step != keys.hi / kKeys);
+    float* output = block.outputs + first_row * stride + channel;
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Rows; ++row, output += stride) {
+      const Floats decay = splat(block.decay[0][first_row + row]);
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        if constexpr (kUnzipped != 0) {
+          if (vector % 2 == 0 && vector + 1 < Vectors) {
+            zip<kUnzipped>(sums[row][vector], sums[row][vector + 1], LaneIndices{});
+          }
+        }
+        store(output + vector * kLanes,
+              fma(load(output + vector * kLanes), decay, sums[row][vector]));
+      }
+    }
+  }
+  cursor = ahead;
+}
+
+/// Runs the pass that starts at `channel`, and moves that on. It takes `Vectors` vectors or fewer.
+template <bool Pairs, int Rows, int Vectors = value_vectors(Rows) + kSpareVectors, class Decode>
+SPLITFUSE_INLINE void add_next_pass(Decode decode, const WeightedValues& from, int first_row,
+                                    int end_row, int& channel, Prefetcher::Cursor& cursor) {
+  const int left = static_cast<int>(from.tile.source().values.dim - channel) / kLanes;
+  if (pass_vectors(Rows, left) == Vectors) {
+    add_pass<Pairs, Rows, Vectors>(decode, from, first_row, end_row, channel, cursor);
+    channel += Vectors * kLanes;
+  } else if constexpr (Vectors > kVectorsPerRead<Decode>) {
+    add_next_pass<Pairs, Rows, pass_vectors(Rows, Vectors - 1)>(decode, from, first_row, end_row,
+                                                                channel, cursor);
+  }
+}
+
+/// Adds to all the block's sums from `first_row` on: `Rows` rows at a time, and then the rest.
+template <bool Pairs, int Rows = 4, class Decode>
+[[gnu::noinline]] void add_values(Decode decode, const WeightedValues& from,
+                                  Prefetcher::Cursor& cursor, int first_row = 0) {
+  const int end_row = from.block.num_rows - (from.block.num_rows - first_row) % Rows;
+  for (int channel = 0; first_row < end_row && channel < from.tile.source().values.dim;) {
+    add_next_pass<Pairs, Rows>(decode, from, first_row, end_row, channel, cursor);
+  }
+  if constexpr (Rows > 1) {
+    if (end_row < from.block.num_rows) add_values<Pairs, Rows - 1>(decode, from, cursor, end_row);
+  }
+}
+
+SPLITFUSE_TARGET_END
