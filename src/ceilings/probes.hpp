@@ -57,7 +57,7 @@ inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int stre
     const bool prefetch = prefetch_bytes > 0 && offset + prefetch_bytes < stream_bytes;
     for (int stream = 0; stream < streams; ++stream) {
       const std::byte* line = data + stream * stream_bytes + offset;
-      if (prefetch) __builtin_prefetch(line + prefetch_bytes);
+      if (prefetch) __builtin_prefetch(line + prefetch_bytes, 0, 2);
       SPLITFUSE_UNROLL
       for (size_t part = 0; part < kCacheLine; part += sizeof(Bits))
         seen |= load<Bits>(line + part);

@@ -39,15 +39,17 @@ class Attention {
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
   void run() {
+    // A tile's later blocks would be too late for its first.
+    const bool reads_values_late = Kernel::kReadsValuesLate && blocks_per_head_ == 1;
     const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
-    prefetcher_.start({.keys = whole.first()}, 1).leap(1);  // Arrives while the queries load.
+    prefetcher_.start(whole.opening(reads_values_late), 1).leap(1);  // Arrives as the queries load.
     start_blocks();
     const TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
     KeyTile tile;
     for (Region current = walk.first(); !current.keys.empty();) {
       tile.locate(current);
       const Region next = walk.after(current);
-      attend_tile(tile, walk.ahead_of(current, next, Kernel::kReadsValuesLate));
+      attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
       current = next;
     }
     for (const Block& block : blocks_) {

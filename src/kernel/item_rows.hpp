@@ -74,32 +74,27 @@ class ItemRows {
 
   /// Sets the state of a block that has seen no key yet.
   void start(Block& block) const {
-    constexpr int kMaxRows = Block::kMaxVectors * kLanes;
-    int32_t lo[kMaxRows] = {};
-    int32_t hi[kMaxRows] = {};
-    int32_t position[kMaxRows] = {};
-    float slope[kMaxRows] = {};
-    float largest[kMaxRows] = {};
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Block::kMaxVectors; ++vector) {
+      block.lo[vector] = block.hi[vector] = block.position[vector] = Ints{};
+      block.slope[vector] = block.max[vector] = block.sum[vector] = Floats{};
+    }
     block.knows_tile_max = false;
     block.seen_by_any = {};
     block.seen_by_all = {0, INT32_MAX};
+    const Ints lane_rows = counting<1>(LaneIndices{}) & (block.width - 1);
     for_each(block, [&](int row, const Token& token, int head) {
       block.seen_by_any = block.seen_by_any | token.visible;
       block.seen_by_all = block.seen_by_all & token.visible;
-      for (int lane = row; lane < std::max(block.width, kLanes); lane += block.width) {
-        lo[lane] = token.visible.lo;
-        hi[lane] = token.visible.hi;
-        position[lane] = token.position;
-        slope[lane] = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
-        largest[lane] = -kInfinity;
-      }
+      const int vector = row / kLanes;
+      const Ints is_row = lane_rows == row % kLanes;
+      const float slope = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
+      block.lo[vector] = is_row ? splat(token.visible.lo) : block.lo[vector];
+      block.hi[vector] = is_row ? splat(token.visible.hi) : block.hi[vector];
+      block.position[vector] = is_row ? splat(token.position) : block.position[vector];
+      block.slope[vector] = is_row ? splat(slope) : block.slope[vector];
+      block.max[vector] = is_row ? splat(-kInfinity) : block.max[vector];
     });
-    std::memcpy(block.lo, lo, sizeof(lo));
-    std::memcpy(block.hi, hi, sizeof(hi));
-    std::memcpy(block.position, position, sizeof(position));
-    std::memcpy(block.slope, slope, sizeof(slope));
-    std::memcpy(block.max, largest, sizeof(largest));
-    std::memset(block.sum, 0, sizeof(block.sum));
   }
 
   /// Writes the block's queries as [width][depth.stride] words, padded with zeros.

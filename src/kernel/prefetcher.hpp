@@ -39,8 +39,7 @@ class Prefetcher {
   /// out their loads.
   static constexpr bool kStepsInLoops = kLanes >= 16;
   /// Older cores read at full speed only while their own prefetcher follows a few plain streams.
-  /// Feeding it is worth 7% of a decode on Zen 3, or 25% on tokens-first pages, and nothing on
-  /// Zen 4 or 5.
+  /// Feeding it is worth 7% of a decode on Zen 3, and nothing on Zen 4 or 5.
   static constexpr bool kFeedsStreams = kLanes < 16;
 
   /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a

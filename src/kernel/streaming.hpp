@@ -77,7 +77,7 @@ class StreamingKernel {
       return arrange_channels(work_.staging, block.width, depth_.stride, unzips_keys_,
                               block.queries);
     }
-    arrange_quads(work_.staging, block.width, depth_.stride, block.queries);
+    arrange_quads(work_.staging, block.width, used_vectors(block), depth_.stride, block.queries);
   }
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
@@ -109,7 +109,7 @@ class StreamingKernel {
       }
     }
     if constexpr (S::kWidth >= 4) {
-      if (S::kWidth == kLanes && block.num_rows <= 3 * kQuads) {
+      if (S::kWidth == kLanes && used_vectors(block) == 3) {
         return score_quads<S, std::min(3, S::kWidth / kQuads)>(block, tile, keys);
       }
       score_quads<S, S::kWidth / kQuads>(block, tile, keys);
@@ -128,6 +128,11 @@ class StreamingKernel {
 
   [[nodiscard]] ScoreWriter writer_for(const KeyTile& tile) const {
     return {work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
+  }
+
+  /// Of a block by quads, which has up to four vectors of rows.
+  static int used_vectors(const Block& block) {
+    return block.width == kLanes && block.num_rows <= 3 * kQuads ? 3 : block.width / kQuads;
   }
 
   template <class S, int Vectors>

@@ -119,22 +119,25 @@ template <class S, int Rows, bool Pairs, class Decode, class Writer>
   cursor = ahead;
 }
 
-/// From [row][depth] to [quad of words][row][4], for `score_by_quads`.
-inline void arrange_quads(const float* rows, int width, int stride, float* queries) {
-  for (int row = 0; row < width; ++row) {
+/// From [row][depth] to [quad of words][vector][row in the vector][4], for `score_by_quads`. The
+/// rows take the `used` vectors in turn.
+inline void arrange_quads(const float* rows, int width, int used, int stride, float* queries) {
+  for (int row = 0; row < used * kQuads; ++row) {
+    float* target = queries + row % used * kLanes + row / used * 4;
     for (int word = 0; word < stride; word += 4) {
-      __builtin_memcpy(queries + word * width + row * 4, rows + row * stride + word,
-                       4 * sizeof(float));
+      __builtin_memcpy(target + word * width, rows + row * stride + word, 4 * sizeof(float));
     }
   }
 }
 
 /// From [row in the vector][key][vector], as the fold of quads leaves them, to [key][row].
-template <int Width, int... Lane>
+template <int Width, int Used, int... Lane>
 SPLITFUSE_INLINE Floats by_key_and_row(Floats x, std::integer_sequence<int, Lane...> /*lanes*/) {
   constexpr int kVectors = Width / kQuads;
-  return __builtin_shufflevector(
-      x, x, (Lane % kQuads * 4 + Lane / Width * kVectors + Lane % Width / kQuads)...);
+  constexpr auto kSource = [](int row) {
+    return row < Used * kQuads ? row / Used * 4 + row % Used : Used;
+  };
+  return __builtin_shufflevector(x, x, (kSource(Lane % Width) + Lane / Width * kVectors)...);
 }
 
 /// For more rows, where folding whole vectors would cost as much as the products. A vector holds
@@ -182,7 +185,7 @@ template <class S, bool Pairs, int Used>
         SPLITFUSE_UNROLL
         for (int turn = kVectors; turn < 4; turn += kVectors) parts[part] += turns[turn];
       }
-      writer.write<S>(first + key, by_key_and_row<S::kWidth>(sum_each(parts), LaneIndices{}));
+      writer.write<S>(first + key, by_key_and_row<S::kWidth, Used>(sum_each(parts), LaneIndices{}));
     }
   }
   cursor = ahead;

@@ -60,26 +60,36 @@ class TileWalk {
     return tile_at(segment + 1, segment[1].keys.lo, item_.first_head);
   }
 
-  /// What to prefetch during `tile`. A kernel that reads values late fetches the tile's own.
+  /// What to prefetch before the first tile. A kernel that reads values late fetches a tile's own
+  /// while it scores the keys.
+  [[nodiscard]] Ahead opening(bool reads_values_late) const {
+    const Region tile = first();
+    if (!tile.keys.empty() && is_sliced(tile)) {
+      return {.values = tile, .keys = tile, .num_heads = item_.num_heads};
+    }
+    return {.values = reads_values_late ? Region{} : tile, .keys = tile};
+  }
+
+  /// The same during `tile`.
   [[nodiscard]] SPLITFUSE_INLINE Ahead ahead_of(const Region& tile, const Region& next,
                                                 bool reads_values_late) const {
-    // Each head fetches a slice of the next keys for all heads, so the first turn goes without.
-    constexpr int kLeastTurns = 6;
-    const Segment* segment = tile.segment;
-    const int heads = item_.num_heads;
-    if (Prefetcher::kFeedsStreams && heads > 1 && tile.source().keys.has_heads_side_by_side() &&
-        segment->keys.size() >= kLeastTurns * tile_keys_) {
-      const auto edge = [&](int head) {
-        return tile.keys.hi + (head - item_.first_head) * tile_keys_ / heads;
-      };
-      const Region slice{segment, segment->keys & KeyRange{edge(tile.head), edge(tile.head + 1)},
-                         item_.first_head};
-      return {.values = slice, .keys = slice, .num_heads = heads};
-    }
-    return {.values = reads_values_late ? tile : next, .keys = next};
+    if (!is_sliced(tile) || next.segment != tile.segment)
+      return {.values = reads_values_late ? tile : next, .keys = next};
+    const auto edge = [&](int head) {
+      return tile.keys.hi + (head - item_.first_head) * tile_keys_ / item_.num_heads;
+    };
+    const KeyRange keys = tile.segment->keys & KeyRange{edge(tile.head), edge(tile.head + 1)};
+    const Region slice{tile.segment, keys, item_.first_head};
+    return {.values = slice, .keys = slice, .num_heads = item_.num_heads};
   }
 
  private:
+  /// Where heads lie side by side, each fetches a slice of the next keys for all of them.
+  [[nodiscard]] bool is_sliced(const Region& tile) const {
+    return item_.num_heads > 1 && tile.segment->keys.size() > 2 * tile_keys_ &&
+           tile.source().keys.has_heads_side_by_side();
+  }
+
   void add(Segment segment, KeyRange needed) {
     needed = needed & segment.keys;
     if (needed.empty()) return;

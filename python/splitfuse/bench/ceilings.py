@@ -16,7 +16,7 @@ MEMORY = "memory"
 
 # Which way of reading is fastest differs between CPUs: sequences read side by side, and bytes
 # to prefetch ahead in each.
-_READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048)))
+_READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048, 16384)))
 
 
 class Ceilings:
