@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import statistics
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +22,11 @@ MEMORY = "memory"
 _READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048, 16384)))
 
 
+def _typical(probe: Callable[..., float], *args: Any, **kwargs: Any) -> float:
+    """A probe takes milliseconds, so one stall would halve a ceiling and flatter us."""
+    return statistics.median(probe(*args, **kwargs) for _ in range(3))
+
+
 class Ceilings:
     """Ceilings drift with the machine's other load, so each round measures them again."""
 
@@ -29,13 +37,13 @@ class Ceilings:
         """The least seconds that each ceiling allows now. A hot cache need not wait for memory."""
         # Pair products would round a float32 or float16 query beyond the promise.
         pairs = case.dtype == "bfloat16" and case.cache_dtype in ("bfloat16", "int8")
-        peaks = {"float32": _core.measure_peak(pairs=False)}
-        if pairs and (rate := _core.measure_peak(pairs=True)):
+        peaks = {"float32": _typical(_core.measure_peak, pairs=False)}
+        if pairs and (rate := _typical(_core.measure_peak, pairs=True)):
             peaks["pairs"] = rate
         fastest = max(peaks, key=peaks.__getitem__)
         rates, limits = dict(peaks), {fastest: case.operations / peaks[fastest]}
         if case.cold:
-            rates[MEMORY] = _core.measure_bandwidth(self._memory, *self._best_read_method)
+            rates[MEMORY] = _typical(_core.measure_bandwidth, self._memory, *self._best_read_method)
             limits[MEMORY] = case.kv_bytes / rates[MEMORY]
         for name, measured in rates.items():
             self._history.setdefault(name, []).append(measured)
