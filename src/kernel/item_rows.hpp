@@ -69,6 +69,7 @@ class ItemRows {
       for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine) {
         __builtin_prefetch(row + offset);
       }
+      asm volatile("");  // GCC drops a function that does nothing but prefetch.
     });
   }
 
