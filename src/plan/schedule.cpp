@@ -17,9 +17,12 @@ constexpr int64_t kRowsPerRead = 16;
 constexpr int64_t kKeysPerRow = 16;
 
 /// A piece starts on cold memory and writes a partial for each row, and must be long enough to hide
-/// that. Only a long request, which may have the machine to itself, trades this for more items.
-int64_t min_piece_keys(int64_t rows, int64_t keys) {
-  return rows <= 8 || keys >= 64 * kMinPieceKeys ? kMinPieceKeys : 2 * kMinPieceKeys;
+/// that. It is cut shorter for a long request, which may have the machine to itself, and for a
+/// decode that would make fewer than 32 items.
+int64_t min_piece_keys(int64_t rows, int64_t keys, int64_t num_kv_heads) {
+  constexpr int64_t kLong = 2 * kMinPieceKeys;
+  const bool wants_items = keys >= 32 * kLong || (rows <= 8 && num_kv_heads * keys < 32 * kLong);
+  return wants_items ? kMinPieceKeys : kLong;
 }
 
 /// With the costliest first, eight items to a thread end within a few percent of each other. In a
@@ -87,7 +90,7 @@ void Schedule::add_spans(const CheckedBatch& batch) {
 int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared) {
   const int64_t rows = num_tokens * group_;
   const int64_t wanted = kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep));
-  const int64_t most = keys.size() / min_piece_keys(rows, keys.size());
+  const int64_t most = keys.size() / min_piece_keys(rows, keys.size(), num_kv_heads_);
   const int64_t length = std::max(keys.size(), 1);
   const int64_t piece_keys =
       round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);
