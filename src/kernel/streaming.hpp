@@ -1,6 +1,7 @@
 #pragma once
 
-// The kernel for few rows, which memory bounds. It reads K and V where they lie, once for all rows.
+// The kernel for few rows. It multiplies values, and most keys, where they lie: it pads hardly any
+// rows, and has no packing to repay.
 
 #include <algorithm>
 #include <bit>
@@ -202,12 +203,15 @@ class StreamingKernel {
   }
 
   /// A tile costs some 600 cycles whatever its length, but should leave room in the L1 cache. With
-  /// many rows it matters more that their sums are loaded and stored less often. Longer tiles gain
-  /// nothing on narrow vectors.
+  /// many rows it matters more that their sums are loaded and stored less often. Narrow vectors
+  /// gain nothing from the longest tiles.
   static int tile_keys_for(int64_t key_bytes, int64_t num_rows) {
-    if (key_bytes > 512) return (num_rows > 8 ? 2 : 1) * std::max(2 * kLanes, 16);
-    if (kLanes == 16) return key_bytes <= 384 ? 128 : 64;
-    return key_bytes <= 128 || num_rows > 8 ? 64 : 32;
+    if (kLanes < 16) {
+      if (key_bytes > 512) return num_rows > 8 ? 32 : 16;
+      return key_bytes <= 128 || num_rows > 8 ? 64 : 32;
+    }
+    if (key_bytes > 512) return num_rows > 8 ? 64 : 32;
+    return key_bytes <= (num_rows > 4 ? 384 : 192) ? 128 : 64;
   }
 
   static bool is_whole_lines(const KeySource& source, const Depth& depth) {
@@ -237,7 +241,7 @@ class StreamingKernel {
   const Call& call_;
   Workspace work_;
   bool by_channels_;
-  bool staggers_;  ///< More rows come back to a value, and gain from the CPU's prefetcher.
+  bool staggers_;  ///< Not where more rows read a value again, and the CPU's prefetcher helps.
   Depth depth_;
   bool unzips_keys_;
   int tile_keys_;

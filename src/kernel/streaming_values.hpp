@@ -3,6 +3,7 @@
 // The streaming kernel's second product: weights times values. A pass goes through a tile's keys
 // with up to four rows of some channels in the accumulators.
 
+#include <algorithm>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -27,10 +28,17 @@ constexpr int value_vectors(int rows) {
 inline constexpr int kSpareVectors = kLanes < 16 ? 0 : 2;
 
 /// The vectors that the next pass takes, of those `left`.
-constexpr int pass_vectors(int rows, int left) {
+constexpr int64_t pass_vectors(int rows, int64_t left) {
   const int usual = value_vectors(rows);
   if (left >= usual) return left <= usual + kSpareVectors ? left : usual;
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(left)));
+  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
+}
+
+/// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
+constexpr int next_size(int rows, int vectors) {
+  const int usual = value_vectors(rows);
+  if (vectors >= usual && vectors < usual + kSpareVectors) return vectors + 1;
+  return std::min(vectors, usual) / 2;
 }
 
 /// For the prefetcher: of all the passes at one key, or pair of keys. Spare vectors add a round.
@@ -66,62 +74,65 @@ SPLITFUSE_INLINE void add_products(Decode decode, const std::byte* const* values
   }
 }
 
-/// Adds to `Vectors` vectors of the sums of the rows [first_row, end_row), `Rows` at a time.
+/// Adds to `Vectors` vectors of channels of `Rows` rows of the block's sums.
 template <bool Pairs, int Rows, int Vectors, class Decode>
-[[gnu::noinline]] void add_pass(Decode decode, const WeightedValues& from, int64_t first_row,
-                                int64_t end_row, int64_t channel, Prefetcher::Cursor& cursor) {
+SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_t first_row,
+                               int64_t channel, Prefetcher::Cursor& ahead) {
   constexpr int kKeys = Pairs ? 2 : 1;
   constexpr int kUnzipped = kUnzippedRun<Pairs, Decode>;
   // A whole tile's bursts at once would stall the loads behind them.
   constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : 2 * std::bit_ceil(unsigned{Rows});
-  Prefetcher::Cursor ahead = cursor;
-  const auto [block, weights, tile, keys, staggers] = from;
-  const int64_t swap = kRun == 1 && staggers ? 1 : 0;
+  const auto& [block, weights, tile, keys, staggers] = from;
   const int64_t width = block.width;
-  const int64_t stride = round_up(tile.source().values.dim, kLine);
-  for (; first_row < end_row; first_row += Rows) {
-    Floats sums[Rows][Vectors] = {};
-    int64_t step = keys.lo / kKeys;
-    do {
-      ahead.before_loop(kRun);
-      SPLITFUSE_UNROLL
-      for (int turn = 0; turn < kRun; ++turn, ++step) {
-        ahead.in_loop();
-        if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop();
-        add_products<Pairs>(decode, tile.value_rows + (step ^ swap) * kKeys, channel,
-                            weights + (step ^ swap) * width + first_row, sums);
-      }
-    } while (step != keys.hi / kKeys);
-    float* output = block.outputs + first_row * stride + channel;
+  Floats sums[Rows][Vectors] = {};
+  const std::byte* const* values = tile.value_rows + keys.lo;
+  const float* weight = weights + keys.lo / kKeys * width + first_row;
+  int64_t aside = kRun == 1 && staggers ? 1 : 0;
+  do {
+    ahead.before_loop(kRun);
     SPLITFUSE_UNROLL
-    for (int row = 0; row < Rows; ++row, output += stride) {
-      const Floats decay = splat(block.decay[0][first_row + row]);
-      SPLITFUSE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        if constexpr (kUnzipped != 0) {
-          if (vector % 2 == 0 && vector + 1 < Vectors) {
-            zip<kUnzipped>(sums[row][vector], sums[row][vector + 1], LaneIndices{});
-          }
+    for (int step = 0; step < kRun; ++step, values += kKeys, weight += width, aside = -aside) {
+      ahead.in_loop();
+      if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop();
+      add_products<Pairs>(decode, values + aside * kKeys, channel, weight + aside * width, sums);
+    }
+  } while (values != tile.value_rows + keys.hi);
+
+  const int64_t stride = round_up(tile.source().values.dim, kLine);
+  float* output = block.outputs + first_row * stride + channel;
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Rows; ++row, output += stride) {
+    const Floats decay = splat(block.decay[0][first_row + row]);
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      if constexpr (kUnzipped != 0) {
+        if (vector % 2 == 0 && vector + 1 < Vectors) {
+          zip<kUnzipped>(sums[row][vector], sums[row][vector + 1], LaneIndices{});
         }
-        store(output + vector * kLanes,
-              fma(load(output + vector * kLanes), decay, sums[row][vector]));
       }
+      store(output + vector * kLanes,
+            fma(load(output + vector * kLanes), decay, sums[row][vector]));
+    }
+  }
+}
+
+/// The same for the rows [first_row, end_row) and the channels from `channel` on, in passes of
+/// `Vectors` vectors and then of the next sizes.
+template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
+[[gnu::noinline]] void add_passes(Decode decode, WeightedValues from, int first_row, int end_row,
+                                  Prefetcher::Cursor& cursor, int64_t channel = 0) {
+  const int64_t dim = from.tile.source().values.dim;
+  Prefetcher::Cursor ahead = cursor;
+  for (; pass_vectors(Rows, (dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
+    for (int row = first_row; row < end_row; row += Rows) {
+      add_pass<Pairs, Rows, Vectors>(decode, from, row, channel, ahead);
     }
   }
   cursor = ahead;
-}
-
-/// Runs the pass that starts at `channel`, and moves that on. It takes `Vectors` vectors or fewer.
-template <bool Pairs, int Rows, int Vectors = value_vectors(Rows) + kSpareVectors, class Decode>
-SPLITFUSE_INLINE void add_next_pass(Decode decode, const WeightedValues& from, int first_row,
-                                    int end_row, int& channel, Prefetcher::Cursor& cursor) {
-  const int left = static_cast<int>(from.tile.source().values.dim - channel) / kLanes;
-  if (pass_vectors(Rows, left) == Vectors) {
-    add_pass<Pairs, Rows, Vectors>(decode, from, first_row, end_row, channel, cursor);
-    channel += Vectors * kLanes;
-  } else if constexpr (Vectors > kVectorsPerRead<Decode>) {
-    add_next_pass<Pairs, Rows, pass_vectors(Rows, Vectors - 1)>(decode, from, first_row, end_row,
-                                                                channel, cursor);
+  if constexpr (Vectors > kVectorsPerRead<Decode>) {
+    if (channel == dim) return;
+    add_passes<Pairs, Rows, next_size(Rows, Vectors)>(decode, from, first_row, end_row, cursor,
+                                                      channel);
   }
 }
 
@@ -130,9 +141,7 @@ template <bool Pairs, int Rows = 4, class Decode>
 [[gnu::noinline]] void add_values(Decode decode, const WeightedValues& from,
                                   Prefetcher::Cursor& cursor, int first_row = 0) {
   const int end_row = from.block.num_rows - (from.block.num_rows - first_row) % Rows;
-  for (int channel = 0; first_row < end_row && channel < from.tile.source().values.dim;) {
-    add_next_pass<Pairs, Rows>(decode, from, first_row, end_row, channel, cursor);
-  }
+  if (first_row < end_row) add_passes<Pairs, Rows>(decode, from, first_row, end_row, cursor);
   if constexpr (Rows > 1) {
     if (end_row < from.block.num_rows) add_values<Pairs, Rows - 1>(decode, from, cursor, end_row);
   }

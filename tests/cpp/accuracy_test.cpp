@@ -1,6 +1,7 @@
 // The accuracy promise at the shapes of real models, where the tuned kernels run at full size, on
 // the numbers that tempt a kernel to cut corners.
 
+#include <array>
 #include <cmath>
 
 #include "support/case.hpp"
@@ -34,6 +35,26 @@ void for_each_model_case(const std::function<void(Recipe)>& body) {
           .head_dim = 128,
           .value_dim = 128,
           .threads = 2});
+  }
+}
+
+TEST(Accuracy, EveryCountOfRowsAndOfVectors) {
+  // Each has its own way to fill the registers, and the kernels take over from each other.
+  constexpr std::array kTypes{kFloat32, kBFloat16, kFloat16, kInt8};
+  for (int64_t rows = 1; rows <= 68; ++rows) {
+    for (int64_t turn = 0; turn < 4; ++turn) {
+      // The first rows meet all sizes, and the others one of them.
+      for (int64_t dim = 16; dim <= 176; dim += 16) {
+        if (rows > 9 && dim / 16 - 1 != (rows + 3 * turn) % 11) continue;
+        const DType type = kTypes.at(turn);
+        expect_accurate(Case({.requests = {{1, 150, 1}},
+                              .q_type = type == kInt8 ? kBFloat16 : type,
+                              .cache_type = type,
+                              .group = rows,
+                              .head_dim = dim,
+                              .value_dim = dim}));
+      }
+    }
   }
 }
 
