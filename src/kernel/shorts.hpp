@@ -213,7 +213,7 @@ class ShortValues {
             tile.source().value_scale ? stored * load(tile.value_scales + first) : stored;
         store(units + first, norms);
         largest = max(norms, largest);
-        unfit = (norms > 0x1p-40F) & (norms < 0x1p40F) ? unfit : splat(1.0F);
+        unfit = ((norms > 0x1p-40F) & (norms < 0x1p40F)) ? unfit : splat(1.0F);
       }
     });
     if (max_across(unfit)[0] != 0) return false;
