@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import statistics
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +15,14 @@ from .case import Case
 
 MEMORY = "memory"
 
-# Which way of reading is fastest differs between CPUs: sequences read side by side, and bytes
-# to prefetch ahead in each.
+# Which way of reading is fastest differs between CPUs, and with their other load: sequences read
+# side by side, and bytes to prefetch ahead in each.
 _READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048, 16384)))
 
 
-def _typical(probe: Callable[..., float], *args: Any, **kwargs: Any) -> float:
-    """A probe takes milliseconds, so one stall would halve a ceiling and flatter us."""
-    return statistics.median(probe(*args, **kwargs) for _ in range(3))
+def _peak(*, pairs: bool) -> float:
+    """A probe takes milliseconds, so one stall would halve the ceiling and flatter us."""
+    return statistics.median(_core.measure_peak(pairs=pairs) for _ in range(3))
 
 
 class Ceilings:
@@ -37,13 +35,15 @@ class Ceilings:
         """The least seconds that each ceiling allows now. A hot cache need not wait for memory."""
         # Pair products would round a float32 or float16 query beyond the promise.
         pairs = case.dtype == "bfloat16" and case.cache_dtype in ("bfloat16", "int8")
-        peaks = {"float32": _typical(_core.measure_peak, pairs=False)}
-        if pairs and (rate := _typical(_core.measure_peak, pairs=True)):
+        peaks = {"float32": _peak(pairs=False)}
+        if pairs and (rate := _peak(pairs=True)):
             peaks["pairs"] = rate
         fastest = max(peaks, key=peaks.__getitem__)
         rates, limits = dict(peaks), {fastest: case.operations / peaks[fastest]}
         if case.cold:
-            rates[MEMORY] = _typical(_core.measure_bandwidth, self._memory, *self._best_read_method)
+            rates[MEMORY] = max(
+                _core.measure_bandwidth(self._memory, *way) for way in _READ_METHODS
+            )
             limits[MEMORY] = case.kv_bytes / rates[MEMORY]
         for name, measured in rates.items():
             self._history.setdefault(name, []).append(measured)
@@ -52,10 +52,3 @@ class Ceilings:
     @functools.cached_property
     def _memory(self) -> NDArray[np.uint8]:
         return np.ones(self._read_bytes, np.uint8)  # Untouched zeros would all be one page.
-
-    @functools.cached_property
-    def _best_read_method(self) -> tuple[int, int]:
-        trials = [
-            (_core.measure_bandwidth(self._memory, *each), each) for each in _READ_METHODS * 3
-        ]
-        return max(trials)[1]
