@@ -39,7 +39,7 @@ class Attention {
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
   void run() {
-    // A tile's later blocks would be too late for its first.
+    // Prefetching is spread over all blocks, so with several the first would wait for its values.
     const bool reads_values_late = Kernel::kReadsValuesLate && blocks_per_head_ == 1;
     const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
     prefetcher_.start(whole.opening(reads_values_late), 1).leap(1);  // Arrives as the queries load.

@@ -19,7 +19,7 @@ class Quarantine {
   void clear() { count_ = 0; }
   [[nodiscard]] bool empty() const { return count_ == 0; }
 
-  /// Every row sees the `safe` keys, so they alone give no cause.
+  /// Every row sees the `safe` keys. They always stay, or hidden ones would change their rounding.
   void take_from(KeyTile& tile, KeyRange safe) {
     const KeySource& source = tile.source();
     const int64_t dim = source.values.dim;
@@ -37,10 +37,11 @@ class Quarantine {
     };
     safe = safe & tile.keys;
     if (safe.empty()) safe = {tile.keys.hi, tile.keys.hi};
-    if (is_finite(0, safe.lo - tile.keys.lo) && is_finite(safe.hi - tile.keys.lo, tile.size()))
-      return;
+    const int safe_from = safe.lo - tile.keys.lo;
+    const int safe_to = safe.hi - tile.keys.lo;
+    if (is_finite(0, safe_from) && is_finite(safe_to, tile.size())) return;
     for (int key = 0; key < tile.size(); ++key) {
-      if (is_finite(key, key + 1)) continue;
+      if ((key >= safe_from && key < safe_to) || is_finite(key, key + 1)) continue;
       taken_[count_++] = {tile.value_rows[key], source.value_scale ? tile.value_scales[key] : 1,
                           key};
       tile.value_rows[key] = kZeroRow;

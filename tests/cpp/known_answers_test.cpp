@@ -80,6 +80,21 @@ TEST(KnownAnswers, NoFiniteScoreStandsForMinusInfinity) {
   }
 }
 
+TEST(KnownAnswers, AHiddenNanChangesNoBitOfARowThatSeesAnInfinity) {
+  Random random(5);
+  const Array q = normal_array(DType::kFloat32, {2, 1, 16}, random);
+  const Array k = normal_array(DType::kFloat32, {1, 1, 12, 16}, random);
+  const Array v = normal_array(DType::kFloat32, {1, 1, 12, 16}, random);
+  const Array out(DType::kFloat32, {2, 1, 16});
+  set(v, {0, 0, 5, 0}, INFINITY);
+  const auto first_row = [&](double last_value) {
+    set(v, {0, 0, 11, 3}, last_value);
+    attention(q, KVCache::wrap(k, v), {indices({2}), indices({12})}, out);
+    return elements(out.slice(0, 0, 1));
+  };
+  for_each_isa([&] { EXPECT_EQ(first_row(1), first_row(kNaN)); });
+}
+
 TEST(KnownAnswers, ANanQueryGivesNanAndHarmsNoOtherRow) {
   for (const int64_t length : {4, 16, 80}) {
     const Ramp ramp({length}, {length}, {.head_dim = 8});
