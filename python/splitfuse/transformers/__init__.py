@@ -14,3 +14,4 @@ __all__ = ["PagedCache"]
 AttentionInterface.register(attention.NAME, attention.attend)
 AttentionMaskInterface.register(attention.NAME, masks.StepMask.create)
 patches.enable_continuous_batching()
+patches.watch_models()

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 import splitfuse as sf
-from splitfuse.transformers import batching, packed
+from splitfuse.transformers import batching, packed, selection
 from splitfuse.transformers.deferred import resolve
 from splitfuse.transformers.keywords import Keywords, read_keywords
 from splitfuse.transformers.masks import StepMask
-from splitfuse.transformers.pages import stored_in_pages
+from splitfuse.transformers.pages import Stored, stored_in_pages
 from splitfuse.transformers.patterns import Pattern
-from splitfuse.transformers.tensors import of_one_type, rows
+from splitfuse.transformers.tensors import by_token, of_one_type, rows
 
 NAME = "splitfuse"
 
@@ -28,31 +28,59 @@ def attend(
     """Takes [batch, heads, tokens, dim] tensors, and returns [batch, tokens, heads, value_dim]."""
     keywords = read_keywords(module, kwargs)
     if kwargs.get("write_index") is not None:
+        batching.require_plain_layer(module, attention_mask, keywords, kwargs)
         return batching.attend(module.layer_idx, query, key, value, keywords, kwargs), None
 
     num_requests, _, kv_len, _ = key.shape
     if query.shape[0] != num_requests:  # Learned queries are the same for the whole batch.
         query = query.expand(num_requests, -1, -1, -1)
     _, num_q_heads, q_len, _ = query.shape
+    if stored := stored_in_pages(key, value):
+        _require_own_history(module, stored, attention_mask, keywords)
     pattern = _pattern(attention_mask, (num_requests, 1, q_len, kv_len), keywords)
+    if (name := keywords.selection) is not None:
+        shape, has_mask = (num_requests, num_q_heads, q_len, kv_len), attention_mask is not None
+        pattern = pattern.with_mask(
+            selection.chosen_keys(module, name, kwargs[name], shape, has_mask)
+        )
     if (position_bias := kwargs.get("position_bias")) is not None:
         pattern = pattern.with_mask(position_bias)
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
         if packed.suffices_for(pattern):
             keywords = keywords._replace(causal=pattern.causal, window=pattern.window)
             return packed.attend(query, key, value, keywords, kwargs), None
-        pattern = pattern.with_mask(packed.block_diagonal(query, key, kwargs))
+        pattern = pattern.within(packed.as_ranges(query, key, kwargs))
 
     step = None
-    if stored := stored_in_pages(key, value):
-        cache, step = stored
+    if stored:
+        cache, step = stored.cache, stored.step
     else:
         cache = sf.KVCache.wrap(*of_one_type(rows(key), rows(value)))
     kind = (step, num_q_heads, key.shape, value.shape)
     plan = pattern.plans.get(kind)
     if plan is None:
         plan = pattern.plans[kind] = pattern.plan(cache, num_q_heads, step)
+    if pattern.ranges is not None and pattern.split is not None:
+        out = plan.run(by_token(query), cache, **keywords.run)
+        return out.unflatten(0, (num_requests, q_len)), None
     return plan.run(rows(query).transpose(1, 2), cache, **keywords.run, **pattern.run_options), None
+
+
+def _require_own_history(module: Any, stored: Stored, mask: Any, keywords: Keywords) -> None:
+    """Refuses keys of a `PagedCache` that cannot be the ones which the model means."""
+    is_appended = stored.step.start < stored.step.end
+    if is_appended and not keywords.causal and stored.step.start > 0:
+        config = getattr(module, "config", None)
+        if getattr(config, "is_encoder_decoder", False):
+            raise ValueError(
+                "self attention and cross attention were given the same PagedCache; pass "
+                "EncoderDecoderCache(PagedCache(config), PagedCache(config))"
+            )
+    if is_appended and isinstance(mask, StepMask) and mask.keys_end != stored.length:
+        raise ValueError(
+            f"this layer of PagedCache has {stored.length} tokens and others have {mask.keys_end}, "
+            "as happens when a forward pass stops half way; call the cache's reset"
+        )
 
 
 def _pattern(
@@ -64,7 +92,7 @@ def _pattern(
     num_requests, _, q_len, kv_len = shape
     if mask is None:
         return Pattern(
-            num_requests, q_len, kv_len, kv_len - q_len, keywords.causal, keywords.window
+            num_requests, q_len, kv_len, kv_len - q_len, keywords.causal, keywords.callers_window
         )
     if not isinstance(mask, torch.Tensor):
         raise TypeError(f"attention_mask is a {type(mask).__name__}, but must be a tensor or None")

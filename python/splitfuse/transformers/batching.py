@@ -11,6 +11,7 @@ from transformers.utils import logging
 import splitfuse as sf
 from splitfuse.transformers import packed
 from splitfuse.transformers.keywords import Keywords
+from splitfuse.transformers.masks import StepMask
 from splitfuse.transformers.tensors import by_token
 
 _FULL, _RING = "FullAttentionCacheAllocator", "SlidingAttentionCacheAllocator"
@@ -36,6 +37,19 @@ def reads_in_place(host_cache: Any, layer_idx: int) -> bool:
     return False
 
 
+def require_plain_layer(module: Any, mask: Any, keywords: Keywords, kwargs: dict[str, Any]) -> None:
+    """Refuses what refers to keys by their place in a gathered history, which we never build."""
+    name = "position_bias" if kwargs.get("position_bias") is not None else keywords.selection
+    if name is not None:
+        raise ValueError(f"splitfuse does not take the keyword {name} in generate_batch")
+    is_stock = isinstance(mask, StepMask) and mask.is_untouched and mask.is_plain_in_each_sequence
+    if mask is not None and not is_stock:
+        raise ValueError(
+            f"{type(module).__name__} has an attention mask of its own, which splitfuse cannot "
+            "follow in generate_batch; use generate"
+        )
+
+
 def attend(
     layer_idx: int,
     query: torch.Tensor,
@@ -45,8 +59,6 @@ def attend(
     kwargs: dict[str, Any],
 ) -> torch.Tensor:
     """Stores the new K and V and attends, unless the host has gathered all the keys already."""
-    if kwargs.get("position_bias") is not None:
-        raise ValueError("splitfuse does not take the keyword position_bias in generate_batch")
     host_cache = kwargs.get("cache")
     if host_cache is not None and not reads_in_place(host_cache, layer_idx):
         key, value = host_cache.update(key, value, layer_idx, kwargs)

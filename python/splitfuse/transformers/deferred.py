@@ -45,6 +45,29 @@ class Deferred(torch.Tensor):
         args, kwargs = tree_map_only(Deferred, resolve, (args, kwargs))
         return func(*args, **kwargs)
 
+    # These read a tensor's memory without going through the dispatcher.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dense.numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dense.tolist()
+
+    def data_ptr(self) -> int:
+        return self.dense.data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self.dense.untyped_storage()
+
+    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+        return self.dense.__dlpack__(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.dense.clone()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
 

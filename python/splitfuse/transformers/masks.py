@@ -1,12 +1,13 @@
 """The mask function. It builds no mask: it recognises the pattern, once per step."""
 
 from functools import cached_property
-from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import masking_utils as stock
 
+from splitfuse.transformers import mask_functions
 from splitfuse.transformers.deferred import Deferred
 from splitfuse.transformers.patterns import Pattern
 
@@ -16,6 +17,7 @@ class StepMask(Deferred):
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, request: dict[str, Any]) -> None:
         self.request = request
+        self.keys_end = request["kv_offset"] + request["kv_length"]
 
     @staticmethod
     @torch.compiler.disable
@@ -61,43 +63,28 @@ class StepMask(Deferred):
     def pattern(self) -> Pattern:
         request = self.request
         num_requests, _, q_len, kv_len = self.shape
-        recognised = _recognise(request["mask_function"], request.get("local_size"))
-        if recognised is None:
-            return Pattern(num_requests, q_len, kv_len, mask=stock.sdpa_mask(**request))
-
-        causal, window = recognised
-        first = request["kv_offset"]
+        function, first = request["mask_function"], request["kv_offset"]
         q_start = request["q_offset"] - first
+        recognised = mask_functions.as_window(function, request.get("local_size"))
+        causal, window = recognised or (False, None)
         if causal:  # A static cache is longer than its content.
             kv_len = min(kv_len, q_start + q_len)
         keep = request["attention_mask"]
         if keep is not None:
             keep = keep[:num_requests, first : first + kv_len].expand(num_requests, -1)
-        return Pattern(num_requests, q_len, kv_len, q_start, causal, window, keep)
+        pattern = Pattern(num_requests, q_len, kv_len, q_start, causal, window, keep)
+        if recognised is not None:
+            return pattern
 
+        queries = np.tile(request["q_offset"] + np.arange(q_len), (num_requests, 1))
+        ranges = mask_functions.as_ranges(function, queries) if queries.size else None
+        if ranges is not None:
+            return pattern.within(ranges.shifted(-first))
+        return Pattern(num_requests, q_len, kv_len, mask=stock.sdpa_mask(**request))
 
-def _recognise(function: Any, size: int | None) -> tuple[bool, tuple[int, int] | None] | None:
-    """The causality and the window of a mask function, if they are all there is to it."""
-    if function is stock.causal_mask_function:
-        return True, None
-    if function is stock.bidirectional_mask_function:
-        return False, None
-    if size is not None:
-        if _same(function, stock.sliding_window_causal_mask_function(size)):
-            return True, (size - 1, 0)
-        if _same(function, stock.sliding_window_bidirectional_mask_function(size)):
-            return False, (size, size)
-    return None
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Whether two closures have the same code over the same functions and integers."""
-    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
-        return a.__code__ is b.__code__ and _same(_captured(a), _captured(b))
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return isinstance(a, int) and isinstance(b, int) and a == b
-
-
-def _captured(function: FunctionType) -> tuple[Any, ...]:
-    return tuple(cell.cell_contents for cell in function.__closure__ or ())
+    @cached_property
+    def is_plain_in_each_sequence(self) -> bool:
+        """Whether it is causal, perhaps with a window, apart from keeping sequences apart."""
+        function = mask_functions.without_packing(self.request["mask_function"])
+        recognised = mask_functions.as_window(function, self.request.get("local_size"))
+        return recognised is not None and recognised[0]

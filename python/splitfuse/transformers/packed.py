@@ -2,17 +2,19 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 import splitfuse as sf
 from splitfuse.transformers.keywords import Keywords
 from splitfuse.transformers.patterns import Pattern
+from splitfuse.transformers.ranges import Ranges
 from splitfuse.transformers.tensors import by_token, of_one_type
 
 
 def suffices_for(pattern: Pattern) -> bool:
     """Whether the bounds, with causality and a window, say all that the pattern does."""
-    return pattern.padding_mask is None and pattern.mask is None and pattern.bias is None
+    return pattern.is_plain and pattern.padding_mask is None
 
 
 def attend(
@@ -33,16 +35,18 @@ def attend(
     return out.unflatten(0, (query.shape[0], query.shape[2]))
 
 
-def block_diagonal(query: torch.Tensor, key: torch.Tensor, kwargs: dict[str, Any]) -> torch.Tensor:
-    """The bounds as a mask, [batch, 1, queries, keys]."""
-
-    def sequence_of_each_token(states: torch.Tensor, side: str) -> torch.Tensor:
-        tokens = torch.arange(states.shape[0] * states.shape[2]).view(states.shape[0], 1, -1)
-        return torch.bucketize(tokens, _bounds(kwargs, side), right=True)
-
-    return (
-        sequence_of_each_token(query, "q")[..., None] == sequence_of_each_token(key, "k")[:, None]
-    )
+def as_ranges(query: torch.Tensor, key: torch.Tensor, kwargs: dict[str, Any]) -> Ranges:
+    """The keys of each query's own sequence. The bounds count through all rows of the batch."""
+    num_rows, _, q_len, _ = query.shape
+    q_bounds, k_bounds = (_bounds(kwargs, side).long().numpy() for side in "qk")
+    if len(q_bounds) != len(k_bounds):
+        raise ValueError(
+            f"cu_seq_lens_q has {len(q_bounds)} entries, but cu_seq_lens_k has {len(k_bounds)}"
+        )
+    sequence = np.searchsorted(q_bounds, np.arange(num_rows * q_len), "right").reshape(-1, q_len)
+    edges = np.r_[0, k_bounds, num_rows * key.shape[2]]
+    row_starts = np.arange(num_rows)[:, None] * key.shape[2]
+    return Ranges(edges[sequence], edges[sequence + 1]).shifted(-row_starts)
 
 
 def _bounds(kwargs: dict[str, Any], side: str) -> torch.Tensor:

@@ -1,91 +1,13 @@
-"""The pages behind `PagedCache`: who holds which, and one layer's memory."""
+"""One layer's memory in a `PagedCache`, and the tensors that stand in for its content."""
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 import splitfuse as sf
 from splitfuse.transformers.deferred import Deferred
-
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """The latest forward pass. Its keys are those from position `first_slot` to `end`."""
-
-    start: int
-    end: int
-    first_slot: int
-    slots: np.ndarray
-    page_table: np.ndarray
-    page_copies: tuple[np.ndarray, np.ndarray]
-
-
-class PageTable:
-    """The rows of a batch, all of one length, for the layers that have the same window."""
-
-    def __init__(self, page_size: int, window: int | None, max_rollback: int) -> None:
-        self.page_size, self.window, self.max_rollback = page_size, window, max_rollback
-        self.reset()
-
-    def reset(self) -> None:
-        self.sequences = sf.Sequences(
-            1, self.page_size, window=self.window, max_rollback=self.max_rollback
-        )
-        self.ids: list[int] = []
-        self.length = 0
-        self.step: Step | None = None
-
-    def first_visible(self, position: int) -> int:
-        """The first key that a query at `position` can see."""
-        return 0 if self.window is None else max(0, position - self.window + 1)
-
-    def step_for(self, start: int, num_rows: int, num_tokens: int) -> Step:
-        """The first layer to come with new tokens finds pages for them, and the others follow."""
-        if self.length == 0 and len(self.ids) != num_rows:
-            self.reset()
-            self.ids = [self.sequences.add() for _ in range(num_rows)]
-        if num_rows != len(self.ids):
-            raise ValueError(
-                f"the batch has {num_rows} rows, but the cache holds {len(self.ids)}; "
-                "call its batch_repeat_interleave, batch_select_indices or reset first"
-            )
-        if start == self.length:
-            self.step = self._extend(num_tokens)
-        if self.step is None or (start, start + num_tokens) != (self.step.start, self.step.end):
-            raise ValueError(
-                f"this layer has {start} tokens and others have {self.length}, as happens when a "
-                "forward pass stops half way; call the cache's reset"
-            )
-        return self.step
-
-    def _extend(self, num_tokens: int) -> Step:
-        q_lens = [num_tokens] * len(self.ids)
-        if not self.sequences.fits(self.ids, q_lens):
-            held = self.sequences.num_pages - self.sequences.num_free_pages
-            # Pages cost no memory until they are written, so the pool can afford to double.
-            self.sequences.grow(2 * (held + len(self.ids) * (num_tokens // self.page_size + 2)))
-        step = self.sequences.extend(self.ids, q_lens)
-        start = self.length
-        self.length += num_tokens
-        first = self.first_visible(start)
-        return Step(start, self.length, first, step.slots, step.page_table, step.page_copies)
-
-    def can_truncate(self, length: int) -> bool:
-        return all(self.sequences.resumable_length(row, length) == length for row in self.ids)
-
-    def truncate(self, length: int) -> None:
-        for row in self.ids:
-            self.sequences.truncate(row, length)
-        self.length, self.step = length, None
-
-    def select(self, rows: list[int]) -> None:
-        """Keeps these rows, in this order. One that is named twice shares its pages."""
-        chosen = [self.sequences.fork(self.ids[row]) for row in rows]
-        for row in self.ids:
-            self.sequences.free(row)
-        self.ids, self.step = chosen, None
+from splitfuse.transformers.page_table import Step
 
 
 class Pages:
@@ -95,7 +17,8 @@ class Pages:
         """`arrays` are the arguments of `KVCache.wrap`."""
         self.arrays = arrays
         self.cache = sf.KVCache.wrap(**arrays)
-        self.num_pages = len(arrays["keys"])
+        self.num_pages, self.num_heads, _, self.head_dim = arrays["keys"].shape
+        self.value_dim = arrays["values"].shape[-1]
 
     @staticmethod
     def allocate(shape: tuple[int, int, int, int], value_dim: int, dtype: torch.dtype) -> "Pages":
@@ -117,25 +40,57 @@ class Pages:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pages":
         return self.grown(self.num_pages)
 
+    def export(self, step: Step) -> dict[str, torch.Tensor]:
+        """The step's tokens just as they are stored: [rows, tokens, heads, ...] of each array."""
+        pages, places = _places(step, self.cache.page_size)
+        return {name: array[pages, :, places] for name, array in self.arrays.items()}
+
+    @staticmethod
+    def holding(
+        exported: dict[str, torch.Tensor], step: Step, num_pages: int, page_size: int
+    ) -> "Pages":
+        """New pages, with what `export` gave in the slots of `step`."""
+        pages, places = _places(step, page_size)
+        arrays = {}
+        for name, tokens in exported.items():
+            _, _, num_heads, *channels = tokens.shape
+            arrays[name] = _empty((num_pages, num_heads, page_size, *channels), tokens.dtype)
+            arrays[name][pages, :, places] = tokens
+        return Pages(arrays)
+
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
-class Stored(NamedTuple):
-    """Where a layer's keys and values are in one step."""
+def _places(step: Step, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    pages, places = np.divmod(step.slots(page_size), page_size)
+    return torch.from_numpy(pages), torch.from_numpy(places)
 
-    cache: sf.KVCache
-    step: Step
+
+class Stored:
+    """Where a layer's keys and values are in one step. `length` counts all the layer's tokens."""
+
+    __slots__ = ("__weakref__", "cache", "length", "step")
+
+    def __init__(self, cache: sf.KVCache, step: Step, length: int) -> None:
+        self.cache, self.step, self.length = cache, step, length
 
     def gather(self, side: int, dtype: torch.dtype) -> torch.Tensor:
         """Copies out the keys (side 0) or the values (side 1), as [batch, heads, tokens, dim]."""
-        pages, rows = np.divmod(
-            np.arange(self.step.first_slot, self.step.end), self.cache.page_size
-        )
-        slots = self.step.page_table[:, pages].astype(np.int64) * self.cache.page_size + rows
+        slots = self.step.slots(self.cache.page_size)
         states = self.cache.read(torch.from_numpy(slots.ravel()), dtype=dtype)[side]
         return torch.as_tensor(states).unflatten(0, slots.shape).transpose(1, 2).contiguous()
+
+    def move_out_of(self, pages: Pages) -> None:
+        """Takes a copy of its tokens, since their slots are about to be reused."""
+        step = self.step
+        if self.cache is not pages.cache or step.end == step.first_slot:
+            return
+        num_rows, num_keys = len(step.page_table), step.end - step.first_slot
+        page_each = np.arange(num_rows, dtype=np.int32)[:, None]
+        self.step = Step(step.start - step.first_slot, num_keys, 0, page_each)
+        self.cache = Pages.holding(pages.export(step), self.step, num_rows, num_keys).cache
 
 
 class PagedStates(Deferred):

@@ -290,15 +290,21 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     title = type(module).__name__
     keywords = read_keywords(module, kwargs)
-    for name in ("position_bias", "cu_seq_lens_q", "cu_seq_lens_k", "write_index"):
-        if kwargs.get(name) is not None:
+    for name in (
+        "position_bias",
+        "cu_seq_lens_q",
+        "cu_seq_lens_k",
+        "write_index",
+        keywords.selection,
+    ):
+        if name is not None and kwargs.get(name) is not None:
             raise ValueError(f"{name} of {title} cannot be spread over ranks")
     if attention_mask is None:
-        pattern = (keywords.causal, keywords.window)
+        pattern = (keywords.causal, keywords.callers_window)
     elif (
         isinstance(attention_mask, StepMask)
         and attention_mask.is_untouched
-        and attention_mask.pattern.mask is None
+        and attention_mask.pattern.is_plain
     ):
         pattern = (attention_mask.pattern.causal, attention_mask.pattern.window)
     else:

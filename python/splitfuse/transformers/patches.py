@@ -1,16 +1,83 @@
-"""The two places where `generate_batch` has no hook. Both patches act for our name alone."""
+"""The places where Transformers has no hook. Every patch acts for our name alone."""
 
-from functools import wraps
+import copy
+import sys
+from functools import cache, wraps
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.generation.continuous_batching import (
     ContinuousBatchingManager,
     PagedAttentionCache,
 )
 
+from splitfuse.transformers import support
 from splitfuse.transformers.attention import NAME
 from splitfuse.transformers.batching import reads_in_place
+
+
+def watch_models() -> None:
+    """Transformers takes any registered name for any model, even one that will never call it."""
+    _prepare_on_selection()
+    _report_after("post_init")
+    _report_after("set_attn_implementation")
+
+
+def _prepare_on_selection() -> None:
+    stock = PreTrainedModel.get_correct_attn_implementation
+
+    @wraps(stock)
+    def select(self: Any, *args: Any, **kwargs: Any) -> str:
+        name = stock(self, *args, **kwargs)
+        if name == NAME:
+            for file in {sys.modules.get(base.__module__) for base in type(self).__mro__} - {None}:
+                support.explain_missing_classes(file)
+                if indexer := getattr(file, "MiniMaxM3VLIndexer", None):
+                    _keep_padding_of(indexer)
+        return name
+
+    PreTrainedModel.get_correct_attn_implementation = select
+
+
+def _report_after(method: str) -> None:
+    stock = getattr(PreTrainedModel, method)
+
+    @wraps(stock)
+    def report(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = stock(self, *args, **kwargs)
+        if self.config._attn_implementation == NAME:
+            support.warn_if_unused(self)
+        return result
+
+    setattr(PreTrainedModel, method, report)
+
+
+class _AsEager:
+    """A configuration that names eager attention, and is otherwise the given one."""
+
+    _attn_implementation = "eager"
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
+
+
+@cache
+def _keep_padding_of(indexer: Any) -> None:
+    """MiniMax-M3 tells only eager attention and SDPA which keys of a chosen block are padding."""
+    stock = indexer.forward
+
+    @wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.config._attn_implementation == NAME:
+            self = copy.copy(self)
+            self.config = _AsEager(self.config)
+        return stock(self, *args, **kwargs)
+
+    indexer.forward = forward
 
 
 def enable_continuous_batching() -> None:

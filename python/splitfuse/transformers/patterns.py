@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 import splitfuse as sf
-from splitfuse.transformers.pages import Step
+from splitfuse.transformers.page_table import Step
+from splitfuse.transformers.ranges import Ranges, Requests, as_requests
 
 
 @dataclass(eq=False)
@@ -24,7 +26,17 @@ class Pattern:
     padding_mask: torch.Tensor | None = None  # [requests, kv_len], false for padding.
     mask: torch.Tensor | None = None  # Both are [requests, heads, queries, keys], or broadcast.
     bias: torch.Tensor | None = None
+    ranges: Ranges | None = None  # A further limit on the keys of each query.
     plans: dict[Hashable, sf.Plan] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether causality, the window and padding are all there is to it."""
+        return self.mask is None and self.bias is None and self.ranges is None
+
+    def within(self, ranges: Ranges) -> "Pattern":
+        """Also hides the keys outside each query's range."""
+        return replace(self, ranges=self.ranges.intersection(ranges) if self.ranges else ranges)
 
     def with_mask(self, mask: torch.Tensor) -> "Pattern":
         """Also hides where a bool mask is false, or adds any other mask to the scores."""
@@ -38,6 +50,18 @@ class Pattern:
     def plan(self, cache: sf.KVCache, num_q_heads: int, step: Step | None) -> sf.Plan:
         """A new plan. Without the `step` of a paged cache, each request has one page."""
         page_table, first_slot = (step.page_table, step.first_slot) if step else (None, 0)
+        if (split := self.split) is not None:
+            pages = split.rows[:, None] if page_table is None else page_table[split.rows]
+            batch = sf.Batch(
+                split.q_lens,
+                split.kv_lens,
+                pages,
+                q_starts=split.q_starts,
+                kv_offsets=first_slot + split.kv_starts,
+            )
+            causal = split.causal.tolist()
+            return sf.Plan(batch, cache, num_q_heads, causal=causal, window=split.window)
+
         starts, lengths = self._runs or ([0] * self.num_requests, [self.kv_len] * self.num_requests)
         batch = sf.Batch(
             [self.q_len] * self.num_requests,
@@ -52,10 +76,33 @@ class Pattern:
     def run_options(self) -> dict[str, Any]:
         """What the plans leave to `Plan.run`."""
         mask = self.mask
+        if self.ranges is not None and self.split is None:
+            first, end = (torch.from_numpy(side)[:, None, :, None] for side in self.ranges)
+            columns = torch.arange(self.kv_len)
+            seen = (columns >= first) & (columns < end)
+            mask = seen if mask is None else mask & seen
         if self.padding_mask is not None and self._runs is None:
             keep = self.padding_mask[:, None, None, :]
             mask = keep if mask is None else mask & keep
         return {"mask": mask, "bias": self.bias}
+
+    @cached_property
+    def split(self) -> Requests | None:
+        """The ranges as requests, unless a mask is needed anyway. Its plans take packed queries."""
+        ranges = self.ranges
+        if ranges is None or self.mask is not None or self.bias is not None:
+            return None
+        if self.padding_mask is not None and self._runs is None:
+            return None
+        starts, lengths = np.array(self._runs or ([0], [self.kv_len]))[..., None]
+        ranges = ranges.intersection(Ranges(starts, starts + lengths))
+        positions = self.q_start + np.arange(self.q_len)
+        if self.causal:
+            ranges = ranges.intersection(Ranges(starts, positions + 1))
+        if self.window is not None:
+            left, right = self.window
+            ranges = ranges.intersection(Ranges(positions - left, positions + right + 1))
+        return as_requests(ranges, self.q_start)
 
     @cached_property
     def _runs(self) -> tuple[list[int], list[int]] | None:

@@ -1,0 +1,286 @@
+"""The layers of `PagedCache`. Each behaves like the stock layer that it replaces."""
+
+import copy
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from splitfuse.transformers.deferred import resolve
+from splitfuse.transformers.page_table import PageTable, Step
+from splitfuse.transformers.pages import PagedStates, Pages, Stored
+from splitfuse.transformers.tensors import by_token, of_one_type
+
+_KEYS, _VALUES = 0, 1
+
+
+class PagedLayer(DynamicLayer):
+    """Keys and values in pages. `table` says which row of the batch holds which."""
+
+    is_croppable = True
+
+    def __init__(self, empty_table: PageTable, stored_type: torch.dtype | None) -> None:
+        self._empty_table, self._stored_type = empty_table, stored_type
+        PagedLayer.reset(self)
+
+    def reset(self) -> None:
+        self.table = self._empty_table
+        self.pages: Pages | None = None
+        self.is_initialized = False
+        self._num_forgotten = 0  # Tokens that came before the table's first.
+        self._lent: WeakSet[Stored] = WeakSet()  # What is behind the tensors that we gave out.
+        self._shown: list[Any] | None = None  # `keys` and `values`, once somebody has asked.
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        self.dtype, self._value_type = key_states.dtype, value_states.dtype
+        self.device = key_states.device
+        self.is_initialized = True
+
+    @torch.compiler.disable
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Stores the new tokens, and returns stand-ins for all that they can see."""
+        if self._shown is not None:
+            self._store_edits()
+        if self.pages is None:
+            self.pages = self._allocate(key_states, value_states)
+        num_rows, _, num_tokens, _ = key_states.shape
+        table, pages = self.table.extended(num_rows, num_tokens), self.pages
+        if table.overwrites:
+            for stored in self._lent:
+                stored.move_out_of(pages)
+            self._lent.clear()
+        if pages.num_pages < table.num_pages:
+            pages = self.pages = pages.grown(table.num_pages)
+        if table.page_copies is not None:
+            pages.cache.copy_pages(*table.page_copies)
+        new_states = of_one_type(by_token(key_states), by_token(value_states))
+        pages.cache.write(*new_states, table.new_slots)
+        self.table = table
+        return self._stand_ins(pages, table.step, key_states.dtype, value_states.dtype)
+
+    def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Pages:
+        if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or values.shape[-1] == 0:
+            raise ValueError(
+                "PagedCache holds keys and values of [batch, heads, tokens, dim], but this model "
+                f"stores {list(keys.shape)} and {list(values.shape)}; use its default cache"
+            )
+        PagedLayer.lazy_initialization(self, keys, values)
+        shape = (1, keys.shape[1], self.table.page_size, keys.shape[3])
+        return Pages.allocate(shape, values.shape[3], self._stored_type or keys.dtype)
+
+    def _stand_ins(
+        self, pages: Pages, step: Step, key_type: torch.dtype, value_type: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        stored = Stored(pages.cache, step, self._num_forgotten + step.end)
+        self._lent.add(stored)
+        shape = (len(step.page_table), pages.num_heads, step.end - step.first_slot)
+        return (
+            PagedStates((*shape, pages.head_dim), key_type, stored, _KEYS),
+            PagedStates((*shape, pages.value_dim), value_type, stored, _VALUES),
+        )
+
+    # ---- `keys` and `values`, which a caller may read, change in place or replace ----
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        return self._show()[_KEYS]
+
+    @keys.setter
+    def keys(self, states: torch.Tensor | None) -> None:
+        self._show()[_KEYS] = states
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self._show()[_VALUES]
+
+    @values.setter
+    def values(self, states: torch.Tensor | None) -> None:
+        self._show()[_VALUES] = states
+
+    @torch.compiler.disable
+    def _show(self) -> list[Any]:
+        if self._shown is None:
+            self._shown = self._content()
+        return self._shown
+
+    def _content(self) -> list[Any]:
+        if self.pages is not None and self.table.rows:
+            visible = self.table.visible
+            return [*self._stand_ins(self.pages, visible, self.dtype, self._value_type)]
+        if self.is_initialized:
+            return [torch.empty(0, dtype=self.dtype), torch.empty(0, dtype=self._value_type)]
+        return [None, None]
+
+    @torch.compiler.disable
+    def _store_edits(self) -> None:
+        """Starts again from `keys` and `values`, if they are no longer what the pages hold."""
+        shown = self._shown
+        if shown is None or all(map(_is_unchanged, shown, self._content())):
+            self._shown = None
+            return
+        keys, values = shown
+        length = self.get_seq_length()
+        if _num_tokens(keys) != _num_tokens(values):
+            raise ValueError(
+                f"a layer of PagedCache was given {_num_tokens(keys)} keys, "
+                f"but {_num_tokens(values)} values"
+            )
+        PagedLayer.reset(self)
+        if _num_tokens(keys) > 0:
+            PagedLayer.update(self, keys, values)
+            self._num_forgotten = max(0, length - self.table.length)
+
+    # ---- Lengths ----
+
+    def get_seq_length(self) -> int:
+        if self._shown is not None and not self.is_sliding:
+            return _num_tokens(self._shown[_KEYS])
+        return self._num_forgotten + self.table.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        length = self.get_seq_length()
+        first = self.table.first_visible(length)
+        return length + query_length - first, first
+
+    def length_after_crop(self, tokens_to_remove: int) -> int:
+        """The table's length afterwards. Raises if `crop` would."""
+        count = -int(tokens_to_remove)
+        if count < 0:
+            raise ValueError(f"tokens_to_remove is {-count}, but must be negative or 0")
+        self._store_edits()
+        length = max(0, self.table.length - count)
+        needs_forgotten = (
+            self.table.first_visible(self._num_forgotten + length) < self._num_forgotten
+        )
+        if count > 0 and (needs_forgotten or not self.table.can_truncate(length)):
+            raise ValueError(
+                f"cannot take back {count} tokens: the keys behind the sliding window are "
+                f"gone; make the cache with a max_rollback above {self.table.max_rollback}"
+            )
+        return length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = self.length_after_crop(tokens_to_remove)
+        if length == 0:
+            self.table, self.pages = self._empty_table, None
+        elif length < self.table.length:
+            self.table = self.table.truncated(length)
+
+    # ---- Rows. Nothing moves in the pages when they are chosen or repeated. ----
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._select(lambda rows: rows[beam_idx])
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._select(lambda rows: rows[indices])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(lambda rows: rows.repeat_interleave(repeats))
+
+    def _select(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._store_edits()
+        if self.table.length > 0:
+            self.table = self.table.selected(choose(torch.arange(len(self.table.rows))).tolist())
+
+    # ---- Copies ----
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
+        layer = object.__new__(type(self))
+        vars(layer).update(copy.deepcopy(self._own_state(), memo), _lent=WeakSet())
+        return layer
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Saves the tokens and not the pages, most of which were never written."""
+        state = self._own_state() | {"table": self._empty_table, "pages": None}
+        tokens = None
+        if self.pages is not None and self.table.rows:
+            retained = self.table.retained
+            tokens = self.pages.export(retained)
+            state["_num_forgotten"] += retained.first_slot
+        return _blank_layer, (_stock_class(type(self)),), (state, tokens)
+
+    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, torch.Tensor] | None]) -> None:
+        state, tokens = saved
+        vars(self).update(state, _lent=WeakSet())
+        if tokens is not None:
+            table = self.table = self.table.extended(*tokens["keys"].shape[:2])
+            self.pages = Pages.holding(tokens, table.step, table.num_pages, table.page_size)
+
+    def _own_state(self) -> dict[str, Any]:
+        self._store_edits()
+        return {name: value for name, value in vars(self).items() if name != "_lent"}
+
+
+class PagedWindowLayer(PagedLayer, DynamicSlidingWindowLayer):
+    """Reuses the pages that have fallen behind its window."""
+
+    @property
+    def cumulative_length(self) -> int:
+        return self.get_seq_length()
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int) -> None:
+        self._store_edits()
+        if length < self.table.length:
+            raise ValueError(
+                f"cumulative_length is {length}, but this layer of PagedCache holds "
+                f"{self.table.length} tokens; call crop"
+            )
+        self._num_forgotten = length - self.table.length
+
+
+def can_replace(stock: Any) -> bool:
+    """Whether a layer leaves K and V to the plain dynamic layers, whatever it keeps beside them."""
+    base = (
+        DynamicSlidingWindowLayer if isinstance(stock, DynamicSlidingWindowLayer) else DynamicLayer
+    )
+    return all(
+        getattr(type(stock), name, None) is getattr(base, name)
+        for name in ("update", "lazy_initialization", "get_seq_length", "get_mask_sizes")
+    )
+
+
+def replacement(stock: Any, empty_table: PageTable, stored_type: torch.dtype | None) -> PagedLayer:
+    """A paged layer with the settings of `stock`, which must be empty."""
+    layer = _blank_layer(type(stock))
+    ours = ("keys", "values", "cumulative_length")
+    vars(layer).update({name: value for name, value in vars(stock).items() if name not in ours})
+    PagedLayer.__init__(layer, empty_table, stored_type)
+    return layer
+
+
+def _blank_layer(stock: type) -> PagedLayer:
+    return object.__new__(_paged_class(stock))
+
+
+@cache
+def _paged_class(stock: type) -> type[PagedLayer]:
+    """Puts pages underneath a layer that keeps more than K and V, such as an indexer's keys."""
+    paged = PagedWindowLayer if issubclass(stock, DynamicSlidingWindowLayer) else PagedLayer
+    if issubclass(paged, stock):
+        return paged
+    # A class that inherits a `_layer_type` would take the stock one's place in every cache.
+    return type(f"Paged{stock.__name__}", (stock, paged), {"_layer_type": None})
+
+
+def _stock_class(paged: type) -> type:
+    return next(base for base in paged.__mro__ if not issubclass(base, PagedLayer))
+
+
+def _num_tokens(states: torch.Tensor | None) -> int:
+    return 0 if states is None or states.numel() == 0 else states.shape[-2]
+
+
+def _is_unchanged(shown: torch.Tensor | None, held: torch.Tensor | None) -> bool:
+    if shown is None or held is None:
+        return shown is held
+    if isinstance(shown, PagedStates) and isinstance(held, PagedStates) and shown.is_untouched:
+        ours, theirs = held.stored, shown.stored
+        if theirs.cache is ours.cache and theirs.step is ours.step and shown.side == held.side:
+            return True
+    return torch.equal(resolve(shown), resolve(held))
