@@ -16,6 +16,7 @@ if(TARGET splitfuse_mpi)
   install(EXPORT splitfuse-mpi-targets NAMESPACE splitfuse:: DESTINATION ${package_dir})
 endif()
 
-write_basic_package_version_file(splitfuse-config-version.cmake COMPATIBILITY SameMinorVersion)
+# Programs keep working in every later release.
+write_basic_package_version_file(splitfuse-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/splitfuse-config.cmake ${PROJECT_BINARY_DIR}/splitfuse-config-version.cmake
   DESTINATION ${package_dir})

@@ -1,7 +1,7 @@
 # The C++ tests under other compilers, sanitizers and CPUs, and the fuzzer. No Python is needed.
 
 .PHONY: test-robustness test-clang test-sanitizers test-threads test-aarch64 test-without-avx2 \
-	test-fuzz fuzz sanitized-build cpp-test-tools clang-test-tools
+	test-other-vendors test-fuzz fuzz sanitized-build cpp-test-tools clang-test-tools
 
 FUZZ_SECONDS ?= 1200
 
@@ -9,8 +9,8 @@ CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_TES
 RUN_TESTS := tests/cpp/splitfuse_tests --gtest_brief=1
 RUN_RANK_TESTS := tests/cpp/ranks/splitfuse_thread_rank_tests --gtest_brief=1
 # A sanitizer ends the process where an allocation would fail, and an emulator needs an hour for
-# the long request.
-LIGHT_TESTS := --gtest_filter='-OutOfMemory.*:LongRequest.*'
+# the long requests. Neither can count the allocations of a new process.
+LIGHT_TESTS := --gtest_filter='-OutOfMemory.*:LongRequest.*:FirstStep.*'
 # Old sanitizer runtimes crash at random where the kernel randomises addresses widely.
 FIXED_ADDRESSES := $(shell setarch -R true 2>/dev/null && echo setarch -R)
 export LSAN_OPTIONS ?= print_suppressions=0
@@ -19,7 +19,7 @@ SANITIZER_FLAGS := -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-re
 FUZZER := $(FIXED_ADDRESSES) build/sanitizers/tests/cpp/fuzz/splitfuse_fuzzer \
 	-max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/sanitizers/
 
-test-robustness: test-sanitizers test-fuzz test-threads test-aarch64 test-without-avx2 ## Clang, sanitizers, fuzzer, other CPUs
+test-robustness: test-sanitizers test-fuzz test-threads test-aarch64 test-without-avx2 test-other-vendors ## Clang, sanitizers, fuzzer, other CPUs
 
 cpp-test-tools:
 	@$(APT_INSTALL) g++ cmake ninja-build libgtest-dev
@@ -75,3 +75,10 @@ test-without-avx2: cpp-test-tools ## The C++ tests on the oldest x86-64, under Q
 	$(CONFIGURE_TESTS) -B $(BUILD)
 	cmake --build $(BUILD) --target splitfuse_tests
 	SPLITFUSE_TEST_SCALE=0.05 qemu-x86_64 -cpu qemu64 $(BUILD)/$(RUN_TESTS) $(LIGHT_TESTS)
+
+# QEMU's Hygon, and the same features under Zhaoxin's name.
+test-other-vendors: test-without-avx2 ## The choice of AVX2 on x86-64 CPUs of other makers, under QEMU
+	for cpu in Dhyana Dhyana,vendor=CentaurHauls; do \
+		SPLITFUSE_TEST_EXPECTED_ISA=avx2 qemu-x86_64 -cpu $$cpu,check=off $(BUILD)/$(RUN_TESTS) \
+			--gtest_filter='Machine.Has*:FiniteBias.*' || exit; \
+	done

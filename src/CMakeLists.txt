@@ -16,7 +16,9 @@ add_library(splitfuse
   ceilings/ceilings.cpp
   core/arrays.cpp
   core/buffer.cpp
+  core/cpu_quota.cpp
   core/dtype.cpp
+  core/stats.cpp
   core/tasks.cpp
   core/version.cpp
   kernel/dispatch.cpp

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 
@@ -14,6 +15,9 @@ struct Causal {
 
   Causal(bool causal = true) : all(causal) {}
   Causal(const ConstView& flags) : per_request(flags) {}
+  /// A pointer or a C array would convert to `true`. Give a view of the flags.
+  template <class T>
+  Causal(T* flags) = delete;
 };
 
 /// The keys near a query. A causal request still sees no later key.
@@ -23,6 +27,9 @@ class Window {
   Window() = default;
   /// `size` keys, the query's own included. Every request must be causal.
   Window(int64_t size) : size_(size) {}
+  /// `true` would convert to a size of 1.
+  template <std::same_as<bool> Flag>
+  Window(Flag flag) = delete;
   /// Positions query - left to query + right, both included. A side may be open, or negative.
   Window(std::optional<int64_t> left, std::optional<int64_t> right) : left_(left), right_(right) {}
 

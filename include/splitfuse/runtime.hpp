@@ -9,7 +9,8 @@ namespace splitfuse {
 /// The library's version, as "major.minor.patch".
 std::string_view version();
 
-/// Sets the threads that a call may use. 0, the default, follows OpenMP, and so PyTorch.
+/// Sets the threads that a call may use. 0, the default, follows OpenMP, and so PyTorch, but stays
+/// within a container's CPU quota. With a host's parallel-for the default is one for each CPU.
 void set_num_threads(int count);
 int num_threads();
 

@@ -36,6 +36,8 @@ struct SequencesOptions {
   int64_t state_interval = 128;
 };
 
+struct Ledger;
+
 /// Hands out the pages of every layer's cache, for callers that have no allocator of their own. It
 /// keeps only the books: the caller carries out each step and each copy, in the order given.
 /// Arrays are int32 or int64. A call that throws `Error` changes nothing. One thread at a time.
@@ -99,6 +101,7 @@ class Sequences {
   [[nodiscard]] int64_t num_free_state_rows() const;
 
  private:
+  friend Ledger& ledger_of(Sequences& sequences);
   class State;
   std::unique_ptr<State> state_;
 };

@@ -16,5 +16,6 @@
 #include "splitfuse/runtime.hpp"
 #include "splitfuse/sequences.hpp"
 #include "splitfuse/shard.hpp"
+#include "splitfuse/stats.hpp"
 #include "splitfuse/step.hpp"
 #include "splitfuse/view.hpp"

@@ -18,13 +18,15 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS
   module.cpp
   options.cpp
   parallel_plan.cpp
+  pickling.cpp
   plan.cpp
   replay.cpp
   runtime.cpp
   sequences.cpp
   step.cpp
+  torch_modes.cpp
 )
 target_link_libraries(_core PRIVATE splitfuse::splitfuse)
-# The probes of the benchmark are the one thing bound that is not in the public headers.
-set_source_files_properties(ceilings.cpp PROPERTIES INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/src)
+# For pickling, the exit log and the benchmark's probes, which are not in the public headers.
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 install(TARGETS _core LIBRARY DESTINATION splitfuse COMPONENT python EXCLUDE_FROM_ALL)

@@ -31,6 +31,7 @@ Array Array::input(const char* name, nb::handle array) {
 Array Array::output(const char* name, nb::handle array) {
   Array result = input(name, array);
   if (!result.writable()) fail("{} is read-only, but must be writable", name);
+  if (result.framework() == Framework::kTorch) mark_written(array);
   return result;
 }
 

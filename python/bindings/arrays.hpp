@@ -6,7 +6,9 @@
 
 #include "common.hpp"
 #include "frameworks.hpp"
+#include "gil.hpp"
 #include "splitfuse/view.hpp"
+#include "torch_modes.hpp"
 
 namespace splitfuse::python {
 
@@ -20,7 +22,7 @@ class Array {
   Array() = default;
 
   static Array input(const char* name, nb::handle array);
-  /// Refuses a read-only array.
+  /// Refuses a read-only array, and tells PyTorch that a tensor changes.
   static Array output(const char* name, nb::handle array);
 
   // These take a list too, which becomes a new NumPy array. See lists.hpp.

@@ -1,16 +1,19 @@
 #include "batch.hpp"
 
+#include "pickling.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse::python {
 namespace {
 
 void bind_shard(nb::module_& module) {
-  nb::class_<Shard>(module, "Shard",
-                    "One rank's share of every request's keys.\n\n"
-                    "Positions are dealt to `count` shards in runs of `interleave`, and a shard "
-                    "stores\nits keys densely and in order.")
-      .def(
+  nb::class_<Shard> type(
+      module, "Shard",
+      "One rank's share of every request's keys.\n\n"
+      "Positions are dealt to `count` shards in runs of `interleave`, and a shard "
+      "stores\nits keys densely and in order.");
+  def_pickle(type, [](Shard& self) { return std::tie(self.index, self.count, self.interleave); });
+  type.def(
           "__init__",
           [](Shard* self, int64_t index, int64_t count, int64_t interleave) {
             in_range("count", count, 1, limits::kMaxLength);
@@ -71,12 +74,16 @@ Batch PyBatch::view() const {
 void bind_batch(nb::module_& module) {
   using OptionalArray = Annotated<"splitfuse._types.Array | None">;
   bind_shard(module);
-  nb::class_<PyBatch>(
+  nb::class_<PyBatch> type(
       module, "Batch",
       "The requests of one step, in any order.\n\n"
       "A view of the caller's int32 or int64 arrays: a plan reads them when it is "
-      "made or\nupdated. Lists become NumPy arrays. `kv_lens` count the new tokens.")
-      .def(
+      "made or\nupdated. Lists become NumPy arrays. `kv_lens` count the new tokens.");
+  def_pickle(type, [](PyBatch& self) {
+    return std::tie(self.q_lens, self.kv_lens, self.page_table, self.q_starts, self.kv_offsets,
+                    self.parents, self.shard);
+  });
+  type.def(
           "__init__",
           [](PyBatch* self, const IndicesArg& q_lens, const IndicesArg& kv_lens,
              const TableArg& page_table, const IndicesArg& q_starts, const IndicesArg& kv_offsets,

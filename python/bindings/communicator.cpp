@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
+#include "pickling.hpp"
 #include "splitfuse/grid.hpp"
 
 namespace splitfuse::python {
@@ -16,13 +17,16 @@ Range heads(const Grid& grid, int64_t rank, int64_t num_heads) {
 }
 
 void bind_grid(nb::module_& module) {
-  nb::class_<Grid>(module, "Grid",
-                   "How ranks share a request.\n\n"
-                   "Rank p * tp + t has the prompt rows of `pcp` index p and the query heads of "
-                   "`tp` index t.\nA run of `dcp` neighbours has the same KV heads, and with its "
-                   "likes at the other p it\ndivides their keys into pcp * dcp shards, "
-                   "`interleave` positions at a time.")
-      .def(
+  nb::class_<Grid> type(
+      module, "Grid",
+      "How ranks share a request.\n\n"
+      "Rank p * tp + t has the prompt rows of `pcp` index p and the query heads of "
+      "`tp` index t.\nA run of `dcp` neighbours has the same KV heads, and with its "
+      "likes at the other p it\ndivides their keys into pcp * dcp shards, "
+      "`interleave` positions at a time.");
+  def_pickle(type,
+             [](Grid& self) { return std::tie(self.pcp, self.dcp, self.tp, self.interleave); });
+  type.def(
           "__init__",
           [](Grid* self, int64_t pcp, int64_t dcp, std::optional<int64_t> tp, int64_t interleave) {
             Grid grid{.pcp = pcp, .dcp = dcp, .tp = tp.value_or(0), .interleave = interleave};
@@ -57,13 +61,14 @@ void bind_grid(nb::module_& module) {
 
 void PyCommunicator::start(const char* method, int channel, int peer,
                            std::span<const std::byte> message) {
-  const nb::gil_scoped_acquire locked;
-  // Writable for a send too, since torch.frombuffer has no read-only tensors.
-  auto* first = reinterpret_cast<char*>(const_cast<std::byte*>(message.data()));
-  const nb::object memory =
-      nb::steal(PyMemoryView_FromMemory(first, std::ssize(message), PyBUF_WRITE));
-  if (!memory.is_valid()) throw nb::python_error();
-  nb::find(*this).attr(method)(channel, peer, memory);
+  with_gil([&] {
+    // Writable for a send too, since torch.frombuffer has no read-only tensors.
+    auto* first = reinterpret_cast<char*>(const_cast<std::byte*>(message.data()));
+    const nb::object memory =
+        nb::steal(PyMemoryView_FromMemory(first, std::ssize(message), PyBUF_WRITE));
+    if (!memory.is_valid()) throw nb::python_error();
+    nb::find(*this).attr(method)(channel, peer, memory);
+  });
 }
 
 void PyCommunicator::start_send(int channel, int peer, std::span<const std::byte> message) {
@@ -75,8 +80,7 @@ void PyCommunicator::start_receive(int channel, int peer, std::span<std::byte> m
 }
 
 void PyCommunicator::wait(int channel) {
-  const nb::gil_scoped_acquire locked;
-  nb::find(*this).attr("_wait")(channel);
+  with_gil([&] { nb::find(*this).attr("_wait")(channel); });
 }
 
 void bind_communicator(nb::module_& module) {

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "common.hpp"
+#include "gil.hpp"
 #include "splitfuse/communicator.hpp"
 
 namespace splitfuse::python {
@@ -15,7 +16,7 @@ class PyCommunicator final : public Communicator {
   /// Runs `action` without the GIL. Threads that share a communicator, or its plans, take turns.
   template <class Action>
   auto locked(const Action& action) {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     return locked_without_gil(action);
   }
   template <class Action>

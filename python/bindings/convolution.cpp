@@ -12,6 +12,7 @@ using StepArg = Annotated<"splitfuse._core.Step | splitfuse._core.Batch">;
 SameArray convolve_arrays(const SameArray& x, const ArrayArg& weight, const StepArg& step,
                           const ArrayArg& state, const TableArg& reads, const IndicesArg& writes,
                           bool residual, bool zero_start, const SameArray& out) {
+  const Operation operation("splitfuse.convolve");
   const bool is_step = nb::isinstance<Step>(step);
   if (!is_step && !nb::isinstance<PyBatch>(step)) {
     fail<TypeError>("step is of type {}, but must be a Step or a Batch", nb::inst_name(step));
@@ -32,11 +33,11 @@ SameArray convolve_arrays(const SameArray& x, const ArrayArg& weight, const Step
   const ConvolutionOptions options{.residual = residual, .zero_start = zero_start};
   if (is_step) {
     const Step& assigned = nb::cast<const Step&>(step);
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     convolve(view, taps.view(), assigned, rows.writable_view(), result.writable_view(), options);
   } else {
     const Batch batch = nb::cast<const PyBatch&>(step).view();
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     convolve(view, taps.view(), batch,
              {rows.writable_view(), read_rows.view(), written_rows.view()}, result.writable_view(),
              options);

@@ -5,6 +5,8 @@
 #include <array>
 #include <string_view>
 
+#include "torch_modes.hpp"
+
 namespace splitfuse::python {
 namespace {
 
@@ -157,11 +159,7 @@ void require_plain_tensor(const char* name, nb::handle tensor) {
   if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
     fail<TypeError>("{} is on {}, but must be on the CPU", name, nb::getattr(tensor, "device"));
   }
-  if (nb::cast<bool>(tensor.attr("requires_grad")) &&
-      nb::cast<bool>(torch()->module.attr("is_grad_enabled")())) {
-    fail("{} requires grad, but splitfuse has no backward pass: detach it or use torch.no_grad()",
-         name);
-  }
+  require_no_gradient(name, tensor);
   if (nb::cast<bool>(tensor.attr("is_neg")())) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
   }
@@ -214,6 +212,8 @@ nb::object numpy_bfloat16() {
 }
 
 }  // namespace
+
+bool is_torch_loaded() { return torch() != nullptr; }
 
 std::optional<Framework> framework_of(nb::handle object) {
   if (is_array_of(numpy(), object)) return Framework::kNumPy;
@@ -290,7 +290,7 @@ DType to_dtype(const char* name, nb::handle dtype) {
 }
 
 Anchor::Anchor(const char* name, nb::handle array, Framework framework)
-    : name_(name), framework_(framework), owner_(nb::borrow(array)) {
+    : name_(name), framework_(framework), array_(nb::borrow(array)), owner_(nb::borrow(array)) {
   if (framework == Framework::kTorch) {
     owner_ = array.attr("untyped_storage")();
     extent_ = extent_of(owner_);
@@ -302,9 +302,15 @@ Anchor::Anchor(const char* name, nb::handle array, Framework framework)
 }
 
 void Anchor::require_in_place() const {
-  if (framework_ == Framework::kTorch && extent_of(owner_) != extent_) {
+  if (framework_ != Framework::kTorch) return;
+  require_no_gradient(name_, array_);
+  if (extent_of(owner_) != extent_) {
     fail("{} was resized or moved in memory after it was wrapped: wrap it again", name_);
   }
+}
+
+void Anchor::mark_written() const {
+  if (framework_ == Framework::kTorch) python::mark_written(array_);
 }
 
 }  // namespace splitfuse::python

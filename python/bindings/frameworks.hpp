@@ -14,6 +14,8 @@ namespace splitfuse::python {
 
 enum class Framework : uint8_t { kNumPy, kTorch };
 
+bool is_torch_loaded();
+
 /// Nothing if the object is no array.
 std::optional<Framework> framework_of(nb::handle object);
 
@@ -44,10 +46,13 @@ class Anchor {
   /// NumPy refuses to move anchored memory. PyTorch cannot be stopped, so call this before each
   /// use.
   void require_in_place() const;
+  /// Tells PyTorch that the memory changes.
+  void mark_written() const;
 
  private:
   const char* name_;
   Framework framework_;
+  nb::object array_;
   nb::object owner_;
   nb::object resize_guard_;
   std::pair<uintptr_t, int64_t> extent_;

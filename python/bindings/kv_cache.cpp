@@ -3,6 +3,7 @@
 #include <array>
 
 #include "arrays.hpp"
+#include "pickling.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse::python {
@@ -79,17 +80,19 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
 
 void write(PyCache& self, const ArrayArg& k, const ArrayArg& v, const IndicesArg& slots,
            const ArrayArg& k_rope) {
+  const Operation operation("splitfuse.KVCache.write");
   const Array keys = Array::input("k", k);
   const Array values = Array::input("v", v);
   const Array targets = Array::indices("slots", slots);
   const Array rope = Array::input("k_rope", k_rope);
-  KVCache& cache = self.checked();
-  const nb::gil_scoped_release unlocked;
+  KVCache& cache = self.written();
+  const WithoutGil unlocked;
   cache.write(keys.view(), values.view(), targets.view(), rope.view());
 }
 
 nb::typed<nb::tuple, ArrayArg, ArrayArg> read(PyCache& self, const IndicesArg& slots,
                                               const DTypeArg& dtype) {
+  const Operation operation("splitfuse.KVCache.read");
   const Array sources = Array::indices("slots", slots);
   const Framework framework =
       sources.framework() == Framework::kTorch ? Framework::kTorch : self.framework();
@@ -102,7 +105,7 @@ nb::typed<nb::tuple, ArrayArg, ArrayArg> read(PyCache& self, const IndicesArg& s
   const Array values = rows_of(geometry.value_dim);
   const KVCache& cache = self.checked();
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     cache.read(sources.view(), keys.writable_view(), values.writable_view());
   }
   return nb::make_tuple(keys.object(), values.object());
@@ -110,10 +113,11 @@ nb::typed<nb::tuple, ArrayArg, ArrayArg> read(PyCache& self, const IndicesArg& s
 
 template <void (KVCache::*kCopy)(const ConstView&, const ConstView&)>
 void copy(PyCache& self, const IndicesArg& sources, const IndicesArg& targets) {
+  const Operation operation("splitfuse.KVCache.copy");
   const Array from = Array::indices("sources", sources);
   const Array to = Array::indices("targets", targets);
-  KVCache& cache = self.checked();
-  const nb::gil_scoped_release unlocked;
+  KVCache& cache = self.written();
+  const WithoutGil unlocked;
   (cache.*kCopy)(from.view(), to.view());
 }
 
@@ -129,8 +133,13 @@ nb::str describe(const CacheGeometry& geometry) {
 }
 
 void bind_geometry(nb::module_& module) {
-  nb::class_<CacheGeometry>(module, "CacheGeometry", "All that a plan needs to know about a cache.")
-      .def(
+  nb::class_<CacheGeometry> type(module, "CacheGeometry",
+                                 "All that a plan needs to know about a cache.");
+  def_pickle(type, [](CacheGeometry& self) {
+    return std::tie(self.num_pages, self.page_size, self.num_kv_heads, self.head_dim,
+                    self.value_dim, self.packed);
+  });
+  type.def(
           "__init__",
           [](CacheGeometry* self, int64_t num_pages, int64_t page_size, int64_t num_kv_heads,
              int64_t head_dim, std::optional<int64_t> value_dim, bool packed) {
@@ -190,6 +199,8 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
       .def_prop_ro("dtype", [](const PyCache& self) { return to_string(self.dtype()); })
       .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
+      .def("__getstate__", &state_of_cache)
+      .def("__setstate__", &restore_cache, "state"_a)
       .def("__repr__", [](const PyCache& self) {
         return nb::str("KVCache({}, dtype={!r})")
             .format(describe(self.geometry()), to_string(self.dtype()));

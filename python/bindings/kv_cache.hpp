@@ -21,6 +21,12 @@ class PyCache {
     return cache_;
   }
 
+  /// The same for a call that writes to it.
+  KVCache& written() {
+    for (const Anchor& anchor : anchors_) anchor.mark_written();
+    return checked();
+  }
+
   [[nodiscard]] const CacheGeometry& geometry() const { return cache_.geometry(); }
   [[nodiscard]] DType dtype() const { return cache_.dtype(); }
   [[nodiscard]] int64_t num_bytes() const { return cache_.num_bytes(); }

@@ -31,13 +31,14 @@ struct Parts {
 nb::typed<nb::tuple, SameArray, SameArray> merge_parts(const PartsArg& outs, const PartsArg& lses,
                                                        const SameArray& out, const SameArray& lse,
                                                        const DTypeArg& out_dtype) {
+  const Operation operation("splitfuse.merge");
   const Parts out_parts("outs", outs);
   const Parts lse_parts("lses", lses);
   const ConstView& first = out_parts.views.front();
   const Results results(out_parts.arrays.front(), first.shape[first.rank - 1], out, lse, out_dtype,
                         true);
   {
-    const nb::gil_scoped_release unlocked;
+    const WithoutGil unlocked;
     merge(out_parts.views, lse_parts.views, results.out.writable_view(),
           results.lse.writable_view());
   }

@@ -57,10 +57,11 @@ void update(PyParallelPlan& self, const PyBatch& batch, const CausalArg& causal)
 
 nb::object run(const RunKeywords& keywords, PyParallelPlan& self, const SameArray& q,
                const ArrayArg& k, const ArrayArg& v, PyCache& cache) {
+  const Operation operation("splitfuse.ParallelPlan.run");
   const Array queries = Array::input("q", q);
   const Array keys = Array::input("k", k);
   const Array values = Array::input("v", v);
-  KVCache& pages = cache.checked();
+  KVCache& pages = cache.written();
   return keywords.run(
       queries, pages.geometry().value_dim, [&](const View& out, const RunOptions& options) {
         self.communicator->locked_without_gil([&] {
@@ -96,6 +97,7 @@ Array result_for(const Array& x, int64_t num_rows, nb::handle out) {
 
 SameArray gather(PyParallelPlan& self, const SameArray& x, const IndicesArg& tokens,
                  const SameArray& out) {
+  const Operation operation("splitfuse.ParallelPlan.gather");
   const Array rows = Array::input("x", x);
   const Array wanted = Array::indices("tokens", tokens);
   const Array result = result_for(
@@ -108,6 +110,7 @@ SameArray gather(PyParallelPlan& self, const SameArray& x, const IndicesArg& tok
 SameArray convolve_rows(PyParallelPlan& self, const SameArray& x, const ArrayArg& weight,
                         const ArrayArg& state, const TableArg& reads, const IndicesArg& writes,
                         bool residual, bool zero_start, const SameArray& out) {
+  const Operation operation("splitfuse.ParallelPlan.convolve");
   const Array inputs = Array::input("x", x);
   const Array taps = Array::input("weight", weight);
   const Array state_rows = Array::output("state", state);
@@ -123,7 +126,8 @@ SameArray convolve_rows(PyParallelPlan& self, const SameArray& x, const ArrayArg
 }
 
 void copy_slots(PyParallelPlan& self, PyCache& cache, const SlotCopies& copies) {
-  KVCache& pages = cache.checked();
+  const Operation operation("splitfuse.ParallelPlan.copy_slots");
+  KVCache& pages = cache.written();
   self.communicator->locked([&] { self.plan.copy_slots(pages, copies); });
 }
 

@@ -2,32 +2,12 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <functional>
-#include <mutex>
-
 #include "batch.hpp"
 #include "kv_cache.hpp"
 #include "options.hpp"
 
 namespace splitfuse::python {
 namespace {
-
-/// Python's `Plan`. A plan has one set of scratch, so threads that share it take turns. The lock
-/// is only taken without the GIL.
-class PyPlan {
- public:
-  explicit PyPlan(Plan plan) : plan_(std::move(plan)) {}
-
-  template <class Action>
-  auto locked(const Action& action) {
-    const std::scoped_lock lock(mutex_);
-    return std::invoke(action, plan_);
-  }
-
- private:
-  Plan plan_;
-  std::mutex mutex_;
-};
 
 using CacheArg = Annotated<"splitfuse._core.KVCache | splitfuse._core.CacheGeometry">;
 
@@ -38,7 +18,7 @@ CacheGeometry geometry_of(nb::handle cache) {
                   nb::inst_name(cache));
 }
 
-void construct(PyPlan* self, const PyBatch& batch, const CacheArg& cache, int64_t num_q_heads,
+void construct(Plan* self, const PyBatch& batch, const CacheArg& cache, int64_t num_q_heads,
                const CausalArg& causal, const WindowArg& window, bool separate_new_kv,
                bool share_prefixes, std::optional<int64_t> max_requests,
                std::optional<int64_t> max_tokens, std::optional<int64_t> max_kv_len) {
@@ -52,36 +32,32 @@ void construct(PyPlan* self, const PyBatch& batch, const CacheArg& cache, int64_
                             .max_kv_len = max_kv_len};
   const CacheGeometry geometry = geometry_of(cache);
   const Batch requests = batch.view();
-  const nb::gil_scoped_release unlocked;
-  new (self) PyPlan(Plan(requests, geometry, num_q_heads, options));
+  const WithoutGil unlocked;
+  new (self) Plan(requests, geometry, num_q_heads, options);
 }
 
-void update(PyPlan& self, const PyBatch& batch, const CausalArg& causal) {
+void update(Plan& self, const PyBatch& batch, const CausalArg& causal) {
   std::optional<CausalFlags> flags;
   if (!causal.is_none()) flags.emplace(causal);
   const Batch requests = batch.view();
-  const nb::gil_scoped_release unlocked;
-  self.locked([&](Plan& plan) {
-    if (flags) {
-      plan.update(requests, flags->view());
-    } else {
-      plan.update(requests);
-    }
-  });
+  const WithoutGil unlocked;
+  flags ? self.update(requests, flags->view()) : self.update(requests);
 }
 
-nb::object run(const RunKeywords& keywords, PyPlan& self, const SameArray& q, PyCache& cache) {
+nb::object run(const RunKeywords& keywords, Plan& self, const SameArray& q, PyCache& cache) {
+  const Operation operation("splitfuse.Plan.run");
   const Array queries = Array::input("q", q);
   const KVCache& pages = cache.checked();
-  return keywords.run(
-      queries, pages.geometry().value_dim, [&](const View& out, const RunOptions& options) {
-        self.locked([&](Plan& plan) { plan.run(queries.view(), pages, out, options); });
-      });
+  return keywords.run(queries, pages.geometry().value_dim,
+                      [&](const View& out, const RunOptions& options) {
+                        self.run(queries.view(), pages, out, options);
+                      });
 }
 
 nb::object attend(const RunKeywords& keywords, const SameArray& q, PyCache& cache,
                   const PyBatch& batch, const CausalArg& causal, const WindowArg& window,
                   bool share_prefixes) {
+  const Operation operation("splitfuse.attention");
   const CausalFlags flags(causal);
   const PlanOptions plan_options{
       .causal = flags.view(), .window = to_window(window), .share_prefixes = share_prefixes};
@@ -94,17 +70,18 @@ nb::object attend(const RunKeywords& keywords, const SameArray& q, PyCache& cach
                       });
 }
 
+/// Without the GIL, since it waits for any thread that runs the plan.
 template <auto kQuery>
-auto query(PyPlan& self) {
-  const nb::gil_scoped_release unlocked;
-  return self.locked(kQuery);
+auto query(Plan& self) {
+  const WithoutGil unlocked;
+  return (self.*kQuery)();
 }
 
 }  // namespace
 
 void bind_plan(nb::module_& module) {
-  nb::class_<PyPlan> plan(module, "Plan",
-                          "The work of one step, divided once and run for every layer.");
+  nb::class_<Plan> plan(module, "Plan",
+                        "The work of one step, divided once and run for every layer.");
   plan.def("__init__", &construct, "batch"_a, "cache"_a, "num_q_heads"_a, nb::kw_only(),
            "causal"_a = true, "window"_a = nb::none(), "separate_new_kv"_a = false,
            "share_prefixes"_a = false, "max_requests"_a = nb::none(), "max_tokens"_a = nb::none(),
@@ -118,7 +95,7 @@ void bind_plan(nb::module_& module) {
       .def_prop_ro("num_tokens", &query<&Plan::num_tokens>)
       .def("work_costs", &query<&Plan::work_costs>,
            "The estimated cost of each work item, in the order in which threads take them.")
-      .def("__repr__", [](PyPlan& self) {
+      .def("__repr__", [](Plan& self) {
         return nb::str("Plan(num_requests={}, num_tokens={})")
             .format(query<&Plan::num_requests>(self), query<&Plan::num_tokens>(self));
       });

@@ -3,8 +3,27 @@
 #include <nanobind/stl/vector.h>
 
 #include "common.hpp"
+#include "core/cpu_quota.hpp"
+#include "core/stats.hpp"
+#include "core/tasks.hpp"
+#include "splitfuse/stats.hpp"
 
 namespace splitfuse::python {
+namespace {
+
+Annotated<"dict[str, splitfuse._types.KernelStats]"> stats_by_kernel() {
+  const nb::dict all;
+  for (const auto& [kernel, each] : stats()) {
+    const nb::dict slow_paths;
+    for (const auto& [reason, calls] : each.slow_paths) slow_paths[reason.c_str()] = calls;
+    all[kernel.c_str()] = all.type()("calls"_a = each.calls, "tokens"_a = each.tokens,
+                                     "bytes_read"_a = each.bytes_read, "seconds"_a = each.seconds,
+                                     "slow_paths"_a = slow_paths);
+  }
+  return nb::object(all);
+}
+
+}  // namespace
 
 void bind_runtime(nb::module_& module) {
   module.attr("__version__") = version();
@@ -17,6 +36,16 @@ void bind_runtime(nb::module_& module) {
       "isa", &isa,
       "The instruction set in use: the fastest, unless `set_isa` or SPLITFUSE_ISA names one.");
   module.def("set_isa", &set_isa, "name"_a, "Uses one of `supported_isas()` from now on.");
+  module.def("stats", &stats_by_kernel,
+             "What each attention kernel has done in this process, by the kernel's name.");
+  module.def("reset_stats", &reset_stats, "Starts `stats()` from zero.");
+  module.def("log_stats", &log_stats,
+             "For a process that ends without its exit handlers: the summary of SPLITFUSE_LOG.");
+  module.def("bound_cpus", &bound_cpus,
+             "For the launcher of ranks: the CPUs of OpenMP's places, if it binds its threads.");
+  module.def(
+      "cpu_quota", [] { return cpu_quota(); },
+      "For the launcher of ranks: the CPUs' worth of time that its control group allows.");
 }
 
 }  // namespace splitfuse::python

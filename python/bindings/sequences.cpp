@@ -3,6 +3,8 @@
 #include "splitfuse/sequences.hpp"
 
 #include "arrays.hpp"
+#include "cache/ledger.hpp"
+#include "pickling.hpp"
 
 namespace splitfuse::python {
 namespace {
@@ -46,6 +48,21 @@ void keep_prefix(Sequences& self, int64_t id, const IndicesArg& tokens) {
 
 int64_t find_prefix(const Sequences& self, const IndicesArg& prompt) {
   return self.find_prefix(Array::indices("prompt", prompt).view());
+}
+
+nb::tuple state_of(Sequences& self) {
+  Archive archive;
+  archive(ledger_of(self));
+  return nb::make_tuple(kStateVersion, archive.written());
+}
+
+void restore(Sequences* self, const nb::tuple& state) {
+  require_known_version(state);
+  const auto numbers = nb::cast<std::vector<int64_t>>(state[1]);
+  Archive archive(numbers);
+  Sequences restored(1, 1);
+  archive(ledger_of(restored));
+  new (self) Sequences(std::move(restored));
 }
 
 }  // namespace
@@ -101,6 +118,8 @@ void bind_sequences(nb::module_& module) {
                    "Pages that no sequence holds. Those of kept prefixes count as free.")
       .def_prop_ro("num_free_state_rows", &Sequences::num_free_state_rows)
       .def("__contains__", &Sequences::contains, "id"_a)
+      .def("__getstate__", &state_of)
+      .def("__setstate__", &restore, "state"_a)
       .def("__copy__", [](const Sequences& self) { return self; })
       .def(
           "__deepcopy__", [](const Sequences& self, nb::handle /*memo*/) { return self; }, "memo"_a)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "batch.hpp"
+#include "pickling.hpp"
 #include "splitfuse/replay.hpp"
 
 namespace splitfuse::python {
@@ -44,12 +45,16 @@ PyBatch batch_of(Step& step) {
 }
 
 void bind_slot_copies(nb::module_& module) {
-  nb::class_<SlotCopies>(module, "SlotCopies",
-                         "Pairs of slots, for `KVCache.copy_slots`.\n\n"
-                         "With shards a token may change ranks: every rank gets the same pairs, "
-                         "with -1 for a\nslot that lies on another, and the caller carries the "
-                         "token over.")
-      .def_prop_ro("sources", &member<SlotCopies, &SlotCopies::sources>)
+  nb::class_<SlotCopies> type(
+      module, "SlotCopies",
+      "Pairs of slots, for `KVCache.copy_slots`.\n\n"
+      "With shards a token may change ranks: every rank gets the same pairs, "
+      "with -1 for a\nslot that lies on another, and the caller carries the "
+      "token over.");
+  def_pickle(type, [](SlotCopies& self) {
+    return std::tie(self.sources, self.targets, self.source_shards, self.target_shards);
+  });
+  type.def_prop_ro("sources", &member<SlotCopies, &SlotCopies::sources>)
       .def_prop_ro("targets", &member<SlotCopies, &SlotCopies::targets>)
       .def_prop_ro("source_shards", &member<SlotCopies, &SlotCopies::source_shards>)
       .def_prop_ro("target_shards", &member<SlotCopies, &SlotCopies::target_shards>)
@@ -62,11 +67,16 @@ void bind_slot_copies(nb::module_& module) {
 
 void bind_step(nb::module_& module) {
   bind_slot_copies(module);
-  nb::class_<Step>(module, "Step",
-                   "What every layer needs for one step of `Sequences`.\n\n"
-                   "A layer copies `page_copies`, writes K and V to `slots`, and attends with "
-                   "`batch`.\nSteps share no arrays, so several may exist at once.")
-      .def_prop_ro("batch", &batch_of)
+  nb::class_<Step> type(module, "Step",
+                        "What every layer needs for one step of `Sequences`.\n\n"
+                        "A layer copies `page_copies`, writes K and V to `slots`, and attends with "
+                        "`batch`.\nSteps share no arrays, so several may exist at once.");
+  def_pickle(type, [](Step& self) {
+    return std::tie(self.q_lens, self.kv_lens, self.page_table, self.table_width, self.parents,
+                    self.shard, self.positions, self.slots, self.page_copies.sources,
+                    self.page_copies.targets, self.state_reads, self.state_writes, self.conv_width);
+  });
+  type.def_prop_ro("batch", &batch_of)
       .def_prop_ro("page_table", &table_of,
                    "[requests, width], with -1 behind the window and past the end.")
       .def_prop_ro("positions", &member<Step, &Step::positions>,

@@ -1,5 +1,6 @@
 """Paged, fused attention for CPUs, on NumPy arrays and torch tensors."""
 
+from splitfuse import _exit_log
 from splitfuse._core import (
     AttentionState,
     Batch,
@@ -19,8 +20,10 @@ from splitfuse._core import (
     isa,
     merge,
     num_threads,
+    reset_stats,
     set_isa,
     set_num_threads,
+    stats,
     supported_isas,
 )
 
@@ -43,7 +46,11 @@ __all__ = [
     "isa",
     "merge",
     "num_threads",
+    "reset_stats",
     "set_isa",
     "set_num_threads",
+    "stats",
     "supported_isas",
 ]
+
+_exit_log.cover_child_processes()

@@ -10,7 +10,7 @@ import numpy
 import numpy.typing
 from numpy.typing import NDArray
 
-from splitfuse._types import Array, ArrayT, Causal, DType, Indices, Numbers, Table, Window
+from splitfuse._types import Array, ArrayT, Causal, DType, Indices, KernelStats, Numbers, Table, Window
 
 
 def set_num_threads(count: int) -> None:
@@ -32,6 +32,29 @@ def isa() -> str:
 def set_isa(name: str) -> None:
     """Uses one of `supported_isas()` from now on."""
 
+def stats() -> dict[str, KernelStats]:
+    """
+    What each attention kernel has done in this process, by the kernel's name.
+    """
+
+def reset_stats() -> None:
+    """Starts `stats()` from zero."""
+
+def log_stats() -> None:
+    """
+    For a process that ends without its exit handlers: the summary of SPLITFUSE_LOG.
+    """
+
+def bound_cpus() -> list[int]:
+    """
+    For the launcher of ranks: the CPUs of OpenMP's places, if it binds its threads.
+    """
+
+def cpu_quota() -> int | None:
+    """
+    For the launcher of ranks: the CPUs' worth of time that its control group allows.
+    """
+
 def measure_peak(*, pairs: bool) -> float:
     """
     For `splitfuse bench`: operations per second of FMA, or of 16-bit pair products.
@@ -49,6 +72,10 @@ class Shard:
     """
 
     def __init__(self, index: int = 0, count: int = 1, interleave: int = 1) -> None: ...
+
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
 
     @property
     def index(self) -> int: ...
@@ -83,6 +110,10 @@ class Batch:
     """
 
     def __init__(self, q_lens: Indices, kv_lens: Indices, page_table: Table | None = None, *, q_starts: Indices | None = None, kv_offsets: Indices | None = None, parents: Indices | None = None, shard: Shard | None = None) -> None: ...
+
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
 
     @property
     def q_lens(self) -> Array: ...
@@ -131,6 +162,10 @@ class CacheGeometry:
     """All that a plan needs to know about a cache."""
 
     def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, value_dim: int | None = None, *, packed: bool = False) -> None: ...
+
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
 
     @property
     def num_pages(self) -> int: ...
@@ -223,6 +258,10 @@ class KVCache:
     def num_bytes(self) -> int:
         """Bytes of keys, values and dynamic scales."""
 
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
+
     def __repr__(self) -> str: ...
 
 class Plan:
@@ -290,6 +329,10 @@ class SlotCopies:
     slot that lies on another, and the caller carries the token over.
     """
 
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
+
     @property
     def sources(self) -> numpy.typing.NDArray[numpy.int64]: ...
 
@@ -311,6 +354,10 @@ class Step:
     A layer copies `page_copies`, writes K and V to `slots`, and attends with `batch`.
     Steps share no arrays, so several may exist at once.
     """
+
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
 
     @property
     def batch(self) -> Batch: ...
@@ -445,6 +492,10 @@ class Sequences:
 
     def __contains__(self, id: int) -> bool: ...
 
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
+
     def __copy__(self) -> Sequences: ...
 
     def __deepcopy__(self, memo: object) -> Sequences: ...
@@ -490,6 +541,10 @@ class Grid:
     """
 
     def __init__(self, pcp: int = 1, dcp: int = 1, *, tp: int | None = None, interleave: int = 1) -> None: ...
+
+    def __getstate__(self) -> tuple: ...
+
+    def __setstate__(self, state: tuple) -> None: ...
 
     @property
     def pcp(self) -> int: ...

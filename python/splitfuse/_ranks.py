@@ -12,18 +12,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from splitfuse._core import CommunicationError
+from splitfuse._core import CommunicationError, bound_cpus, cpu_quota, log_stats
 
 _LOST_A_PEER = 75  # The exit status of a rank whose failure follows from another's.
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 1.0
 _LONGEST_START = timedelta(minutes=5)
+_PLACE_VARIABLES = ("OMP_PLACES", "GOMP_CPU_AFFINITY")  # They name the CPUs of all ranks together.
 
 
 def launch(
@@ -45,20 +47,21 @@ def launch(
         # The ranks import what this process would, and nothing else from the current folder.
         imports = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}
         fixed = imports | {"GLOO_SOCKET_IFNAME": "lo"}
+        inherited = {k: v for k, v in os.environ.items() if k not in _PLACE_VARIABLES}
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for rank, (cpus, num_cores) in enumerate(_share_cores(count)):
-                environment = {"OMP_NUM_THREADS": str(num_cores)} | dict(os.environ)
-                process = subprocess.Popen(
-                    [sys.executable, "-m", __name__],
-                    stdin=subprocess.PIPE,
-                    bufsize=0,
-                    env=environment | fixed,
-                    start_new_session=True,  # Ctrl-C reaches only the launcher, which ends them.
-                )
+                with _running_on(cpus):
+                    process = subprocess.Popen(
+                        [sys.executable, "-m", __name__],
+                        stdin=subprocess.PIPE,
+                        bufsize=0,
+                        env={"OMP_NUM_THREADS": str(num_cores)} | inherited | fixed,
+                        start_new_session=True,  # Ctrl-C reaches the launcher, which ends them.
+                    )
                 processes.append(process)
                 assert process.stdin is not None
-                line = json.dumps(job | {"rank": rank, "cpus": cpus})
+                line = json.dumps(job | {"rank": rank})
                 with open(process.stdin.fileno(), "w", closefd=False) as pipe:
                     print(line, file=pipe)
             _supervise(processes, Path(folder))
@@ -85,7 +88,7 @@ def join(timeout: float, **rendezvous: Any) -> None:
 def _share_cores(count: int) -> list[tuple[list[int], int]]:
     """Each rank's CPUs and its number of cores: neighbours, so that a rank stays on one socket."""
     cores: dict[tuple[int, ...], list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in sorted(os.sched_getaffinity(0).union(bound_cpus())):
         topology = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
         try:
             core = tuple(
@@ -101,7 +104,19 @@ def _share_cores(count: int) -> list[tuple[list[int], int]]:
         return [([cpu for (cpu,) in units], 1)] * count
     each = len(units) // count
     shares = [units[rank * each : (rank + 1) * each] for rank in range(count)]
-    return [([cpu for unit in share for cpu in unit], each) for share in shares]
+    threads = max(1, min(each, (cpu_quota() or len(units)) // count))
+    return [([cpu for unit in share for cpu in unit], threads) for share in shares]
+
+
+@contextmanager
+def _running_on(cpus: list[int]) -> Iterator[None]:
+    """A rank must start on its CPUs, since OpenMP reads them, and may bind to one, as it loads."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
 
 
 def _supervise(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
@@ -137,7 +152,6 @@ def _serve() -> None:
     if not line.endswith("\n"):
         sys.exit(_LOST_A_PEER)
     job = json.loads(line)
-    os.sched_setaffinity(0, job["cpus"])
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     rank, folder = job["rank"], Path(job["folder"])
     module, name = job["function"]
@@ -152,6 +166,7 @@ def _serve() -> None:
         (folder / f"result-{rank}").write_text(json.dumps(result))
         sys.stdout.flush()
         status = 0
+    log_stats()
     os._exit(status)  # Taking the group down in good order would wait for the other ranks.
 
 

@@ -1,7 +1,7 @@
 """The names that signatures use. PyTorch is only imported by type checkers."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,3 +17,13 @@ Numbers: TypeAlias = "Array | float | Sequence[float] | Sequence[Sequence[float]
 DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type[np.generic]"
 Causal: TypeAlias = "bool | Array | Sequence[bool]"
 Window: TypeAlias = int | tuple[int | None, int | None]
+
+
+class KernelStats(TypedDict):
+    """One kernel's entry in `stats()`."""
+
+    calls: int
+    tokens: int
+    bytes_read: int
+    seconds: float
+    slow_paths: dict[str, int]

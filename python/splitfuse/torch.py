@@ -4,7 +4,7 @@ They take plain tensors, declare what they change and have fake implementations,
 keeps them in one graph. A cache is the tensors that `KVCache.wrap` takes. None has a backward pass.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import splitfuse as sf
@@ -27,7 +27,24 @@ def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any])
     # Not `custom_op`, whose Python wrappers cost more than a small decode does.
     name = _LIBRARY.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CPU")
-    torch.library.register_fake(f"splitfuse::{name}", fake, lib=_LIBRARY)
+
+    def checked_fake(*args: Any, **options: Any) -> Any:
+        _require_no_gradient(name, (*args, *options.values()))
+        return fake(*args, **options)
+
+    torch.library.register_fake(f"splitfuse::{name}", checked_fake, lib=_LIBRARY)
+
+
+def _require_no_gradient(name: str, arguments: Iterable[Any]) -> None:
+    """The kernels' own check, for a compiler: its graph would leave out this operator's share."""
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            _require_no_gradient(name, argument)
+        elif isinstance(argument, Tensor) and argument.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"an input of {name} requires grad, but splitfuse has no backward pass: "
+                "detach it or use torch.no_grad()"
+            )
 
 
 def _take(options: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

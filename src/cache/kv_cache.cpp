@@ -11,6 +11,7 @@
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "core/buffer.hpp"
+#include "core/float_mode.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse {
@@ -88,6 +89,7 @@ std::vector<float> spell_out(const std::string& name, const ConstView& view, int
 
 ChannelScales static_scales(const std::string& side, const Quantization& given, int64_t heads,
                             int64_t dim) {
+  const DefaultFloatMode mode;
   ChannelScales channels;
   channels.scale = spell_out(side + "_scale", given.scale, heads, dim);
   channels.offset = given.offset ? spell_out(side + "_offset", given.offset, heads, dim)

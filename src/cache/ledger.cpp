@@ -52,9 +52,20 @@ Ledger::Ledger(const Ledger& other)
       retention(other.retention),
       pages(other.pages),
       rows(other.rows),
-      prefixes(other.prefixes, pages, rows),
+      prefixes(other.prefixes, retention, pages, rows),
       sequences(other.sequences),
       next_id_(other.next_id_) {}
+
+void Ledger::transfer(Archive& archive) {
+  archive(page_size, shard.index, shard.count, shard.interleave, retention.page_span,
+          retention.reach, retention.history, retention.max_rollback, retention.interval, pages,
+          rows, prefixes, next_id_);
+  std::vector<int64_t> ids;
+  ids.reserve(sequences.size());
+  for (const auto& [id, sequence] : sequences) ids.push_back(id);
+  archive(ids);
+  for (const int64_t id : ids) archive(sequences[id]);
+}
 
 Sequence& Ledger::find(int64_t id) {
   const auto found = sequences.find(id);

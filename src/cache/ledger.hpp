@@ -19,6 +19,9 @@ struct Ledger {
   Ledger(const Ledger& other);
   Ledger& operator=(const Ledger&) = delete;
 
+  /// Reads only into a new ledger, of any sizes.
+  void transfer(Archive& archive);
+
   Sequence& find(int64_t id);
   /// The sequences of `ids`, which must all differ, into `found`.
   void find_all(const Indices& ids, std::vector<Sequence*>& found);
@@ -47,5 +50,7 @@ struct Ledger {
   int64_t next_id_ = 0;
   std::vector<int64_t> sorted_ids_;
 };
+
+Ledger& ledger_of(Sequences& sequences);
 
 }  // namespace splitfuse

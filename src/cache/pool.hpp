@@ -5,6 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "cache/archive.hpp"
+
 namespace splitfuse {
 
 /// Makes room for `size` elements, so that adding them cannot throw. Doubles like push_back.
@@ -22,10 +24,13 @@ class Pool {
   struct Ticket {
     int32_t item = 0;
     uint64_t generation = 0;
+
+    void transfer(Archive& archive) { archive(item, generation); }
   };
 
   explicit Pool(int64_t size) : size_(size), num_free_(size) {}
 
+  void transfer(Archive& archive) { archive(size_, num_free_, entries_, front_, back_); }
   void grow(int64_t size);
   /// The next `count` calls of `take` will not allocate.
   void reserve(int64_t count);
@@ -61,6 +66,8 @@ class Pool {
     int32_t previous = kNone;
     int32_t next = kNone;
     bool kept = false;
+
+    void transfer(Archive& archive) { archive(generation, holders, previous, next, kept); }
   };
 
   void enqueue(int32_t item);

@@ -7,8 +7,8 @@
 
 namespace splitfuse {
 
-PrefixTree::PrefixTree(const PrefixTree& other, Pool& pages, Pool& rows)
-    : retention_(other.retention_),
+PrefixTree::PrefixTree(const PrefixTree& other, const Retention& retention, Pool& pages, Pool& rows)
+    : retention_(retention),
       pages_(pages),
       rows_(rows),
       nodes_(other.nodes_),
@@ -18,6 +18,27 @@ PrefixTree::PrefixTree(const PrefixTree& other, Pool& pages, Pool& rows)
     if (node.parent != nullptr) node.parent = &nodes_.at(*node.parent->key);
     if (node.page != kNoPage) node_of_page_[node.page] = &node;
   }
+}
+
+void PrefixTree::transfer(Archive& archive) {
+  size_t count = nodes_.size();
+  archive(last_serial_, count);
+  const auto transfer_node = [&](Key key, Node& node) {
+    archive(key, node.serial, node.num_children, node.page, node.state);
+    return key;
+  };
+  if (!archive.is_reading()) {
+    for (auto& [key, node] : nodes_) transfer_node(key, node);
+    return;
+  }
+  std::unordered_map<int64_t, Node*> by_serial;
+  for (Node read; count > 0; --count) {
+    auto& [key, node] = *nodes_.emplace(transfer_node({}, read), read).first;
+    node.key = &key;
+    by_serial[node.serial] = &node;
+    if (node.page != kNoPage) node_of_page_[node.page] = &node;
+  }
+  for (auto& [key, node] : nodes_) node.parent = by_serial[key.at(0)];
 }
 
 void PrefixTree::insert(const Sequence& sequence, const Indices& tokens) {

@@ -18,8 +18,8 @@ class PrefixTree {
  public:
   PrefixTree(const Retention& retention, Pool& pages, Pool& rows)
       : retention_(retention), pages_(pages), rows_(rows) {}
-  /// A copy of `other` over copies of its pools.
-  PrefixTree(const PrefixTree& other, Pool& pages, Pool& rows);
+  /// A copy of `other` over copies of its rules and pools.
+  PrefixTree(const PrefixTree& other, const Retention& retention, Pool& pages, Pool& rows);
   PrefixTree(const PrefixTree&) = delete;
 
   /// Keeps the whole pages of `sequence` that hold `tokens`, and the states at their ends.
@@ -29,6 +29,8 @@ class PrefixTree {
   /// The page was taken for other tokens.
   void evict(int32_t page);
   void clear();
+  /// Reads only into an empty tree.
+  void transfer(Archive& archive);
 
  private:
   /// The parent's serial number, then a page of token ids. One flat map holds all nodes, since
@@ -57,7 +59,7 @@ class PrefixTree {
   /// Removes `node` and its ancestors while they have neither a page nor a child.
   void prune(Node* node);
 
-  Retention retention_;
+  const Retention& retention_;
   Pool& pages_;
   Pool& rows_;
   std::map<Key, Node> nodes_;

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/archive.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse {
@@ -45,6 +46,8 @@ struct Retention {
 struct StateRow {
   int64_t position = 0;
   int32_t row = 0;
+
+  void transfer(Archive& archive) { archive(position, row); }
 };
 
 /// One request's pages and state rows.
@@ -56,6 +59,8 @@ struct Sequence {
 
   int64_t step_start = 0;       ///< The length before the tokens that `accept` chooses from.
   std::vector<int64_t> tree{};  ///< Their parents if they branch, else empty.
+
+  void transfer(Archive& archive) { archive(length, first_page, pages, rows, step_start, tree); }
 
   [[nodiscard]] int64_t end_page() const { return first_page + std::ssize(pages); }
   [[nodiscard]] int32_t page(int64_t entry) const { return pages[entry - first_page]; }

@@ -64,6 +64,8 @@ class Sequences::State {
   Extension extension;
 };
 
+Ledger& ledger_of(Sequences& sequences) { return sequences.state_->ledger; }
+
 Sequences::Sequences(int64_t num_pages, int64_t page_size, const SequencesOptions& options)
     : state_(std::make_unique<State>(num_pages, page_size, options)) {}
 Sequences::Sequences(const Sequences& other)

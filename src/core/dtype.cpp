@@ -1,5 +1,6 @@
 #include "splitfuse/dtype.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -47,7 +48,9 @@ Float16::Float16(float value) {
   } else if (magnitude >= 65520.0F) {
     bits = 0x7C00;
   } else if (magnitude < 0x1p-14F) {
-    bits = static_cast<uint16_t>(std::nearbyint(magnitude * 0x1p24F));
+    // In integers, which the thread's rounding mode cannot reach.
+    const auto word = std::bit_cast<uint32_t>(magnitude);
+    bits = round_off((word & 0x7FFFFFU) | 0x800000U, std::min(126U - (word >> 23U), 25U));
   } else {
     bits = round_off(std::bit_cast<uint32_t>(magnitude) - kFloat16Rebias, 13);
   }

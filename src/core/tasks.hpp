@@ -4,7 +4,9 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
+#include "core/float_mode.hpp"
 #include "splitfuse/runtime.hpp"
 
 namespace splitfuse {
@@ -14,6 +16,13 @@ inline constexpr int64_t kBytesPerTask = 64 << 10;
 
 /// Calls body(0) to body(count - 1) through the host's parallel-for, or OpenMP.
 void run_workers(int count, const std::function<void(int)>& body);
+/// The threads that this wakes, which may be more than `count`.
+int threads_woken_for(int count);
+/// Starts all of OpenMP's threads now, so that no later call allocates for them.
+void start_threads();
+/// The CPUs that OpenMP binds its threads to, if it does. The first thread then has only one of
+/// them in its affinity mask, which new processes inherit.
+std::vector<int> bound_cpus();
 
 /// Calls task(index, worker) for each index below `count`, on up to `max_workers` threads.
 /// Workers take indices in order from one queue, so any number of them finishes the job, and no
@@ -22,11 +31,13 @@ template <class Task>
 void run_tasks(int64_t count, int max_workers, const Task& task) {
   const auto workers = static_cast<int>(std::min<int64_t>(count, max_workers));
   if (workers <= 1) {
+    const DefaultFloatMode mode;
     for (int64_t index = 0; index < count; ++index) task(index, 0);
     return;
   }
   std::atomic<int64_t> next = 0;
   const auto drain = [&](int worker) {
+    const DefaultFloatMode mode;
     for (int64_t index = next++; index < count; index = next++) task(index, worker);
   };
   run_workers(workers, std::cref(drain));

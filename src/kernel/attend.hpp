@@ -7,14 +7,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
+#include <type_traits>
+#include <utility>
 
 #include "core/arithmetic.hpp"
+#include "core/stats.hpp"
 #include "kernel/block.hpp"
 #include "kernel/call.hpp"
 #include "kernel/integer_matrix.hpp"
 #include "kernel/integer_streaming.hpp"
 #include "kernel/item_rows.hpp"
 #include "kernel/key_tile.hpp"
+#include "kernel/long_sums.hpp"
 #include "kernel/matrix.hpp"
 #include "kernel/prefetcher.hpp"
 #include "kernel/quarantine.hpp"
@@ -35,6 +40,7 @@ class Attention {
         kernel_(call, work, span_rows),
         rows_(call, item),
         rules_(call, item, rows_),
+        long_sums_(call, item, work, kernel_.tile_keys()),
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
@@ -52,9 +58,11 @@ class Attention {
       attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
       current = next;
     }
-    for (const Block& block : blocks_) {
+    for (Block& block : blocks_) {
       if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
-      rows_.finish(block, kernel_.outputs_by_row(block), work_.value_words);
+      const float* outputs = kernel_.outputs_by_row(block);
+      if (long_sums_.is_needed()) outputs = long_sums_.finish(block, outputs);
+      rows_.finish(block, outputs, work_.value_words);
     }
   }
 
@@ -76,6 +84,7 @@ class Attention {
     for (Block& each : blocks_) {
       if (&each != &blocks_.back()) rows_.prefetch(*(&each + 1), call_.q);
       rows_.start(each);
+      if (long_sums_.is_needed()) long_sums_.start(each);
       std::fill_n(each.outputs, each.width * work_.value_words, 0.0F);
       kernel_.load_queries(rows_, each);
       seen_by_any_ = seen_by_any_ | each.seen_by_any;
@@ -97,9 +106,15 @@ class Attention {
          blocks_.subspan((tile.head - item_.first_head) * blocks_per_head_, blocks_per_head_)) {
       const KeyRange seen = is_sinks ? tile.keys : tile.keys & block.seen_by_any;
       if (seen.empty()) continue;
+      if (long_sums_.is_needed()) enter_stretch(block, long_sums_.stretch_of(tile));
       Kernel::with_shape(block,
                          [&](auto shape) { attend_block<decltype(shape)>(block, tile, seen); });
     }
+  }
+
+  void enter_stretch(Block& block, int32_t stretch) {
+    if (std::exchange(block.stretch, stretch) == stretch) return;
+    long_sums_.take_from(block, kernel_.outputs_by_row(block));
   }
 
   template <class S>
@@ -122,6 +137,7 @@ class Attention {
   Kernel kernel_;
   ItemRows rows_;
   ScoreRules rules_;
+  LongSums long_sums_;
   Quarantine quarantine_;
   Prefetcher prefetcher_;
   int blocks_per_head_;
@@ -130,22 +146,40 @@ class Attention {
   KeyRange seen_by_all_{0, INT32_MAX};
 };
 
+/// Calls use(std::type_identity<Kernel>()) with the kernel for a span.
+template <class Use>
+SPLITFUSE_INLINE auto with_kernel(const Call& call, const Span& span, const Use& use) {
+  const bool streams = StreamingKernel::serves(call, span.num_tokens * call.group);
+#ifdef SPLITFUSE_HAS_SHORTS
+  if (streams && IntegerStreamingKernel::serves(call, span)) {
+    return use(std::type_identity<IntegerStreamingKernel>());
+  }
+  if (!streams && may_round(call, span)) return use(std::type_identity<IntegerMatrixKernel>());
+#endif
+  if (streams) return use(std::type_identity<StreamingKernel>());
+  return use(std::type_identity<MatrixKernel>());
+}
+
 inline void attend(const Call& call, const WorkItem& item, const ScratchLayout& layout,
                    std::byte* scratch) {
   const Workspace work(layout, scratch);
   const Span& span = call.spans[item.span];
-  const int64_t span_rows = span.num_tokens * call.group;
-  const bool streams = StreamingKernel::serves(call, span_rows);
-#ifdef SPLITFUSE_HAS_SHORTS
-  if (streams && IntegerStreamingKernel::serves(call, span)) {
-    return Attention<IntegerStreamingKernel>(call, item, work, span_rows).run();
+  with_kernel(call, span, [&]<class Kernel>(std::type_identity<Kernel> /*kernel*/) {
+    Attention<Kernel>(call, item, work, span.num_tokens * call.group).run();
+  });
+}
+
+inline Path path_of(const Call& call, const Span& span) {
+  const auto name = [](auto kernel) { return decltype(kernel)::type::kName; };
+  const char* slow = nullptr;
+  if (call.mask || call.bias) {
+    slow = "a mask or a bias is applied one score at a time";
+  } else if (call.value_dim % kLanes != 0 && span.num_tokens * call.group < kLanes) {
+    slow = "value_dim is not a whole number of vectors, so few rows are padded to many";
+  } else if (std::string_view(SPLITFUSE_TARGET_NAME) == "portable") {
+    slow = "the portable code is in use, not that for this CPU's vectors";
   }
-  if (!streams && may_round(call, span)) {
-    return Attention<IntegerMatrixKernel>(call, item, work, span_rows).run();
-  }
-#endif
-  if (streams) return Attention<StreamingKernel>(call, item, work, span_rows).run();
-  Attention<MatrixKernel>(call, item, work, span_rows).run();
+  return {with_kernel(call, span, name), slow};
 }
 
 SPLITFUSE_TARGET_END

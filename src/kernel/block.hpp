@@ -72,6 +72,17 @@ struct Block {
   int32_t head;
   float* queries;  ///< Both in the layout of the kernel.
   float* outputs;
+  int32_t stretch;  ///< Both for `LongSums`.
+  double* totals;
+
+  [[nodiscard]] float max_of(int row) const { return max[row / kLanes][row % kLanes]; }
+  [[nodiscard]] float sum_of(int row) const {
+    float total = 0;
+    for (int lane = row; lane < std::max(width, kLanes); lane += width) {
+      total += sum[lane / kLanes][lane % kLanes];
+    }
+    return total;
+  }
 };
 
 static_assert(sizeof(Block) <= ScratchLayout::kBlockBytes);

@@ -34,6 +34,12 @@ struct TokenArray {
 using TokenInput = TokenArray<const std::byte>;
 using TokenOutput = TokenArray<std::byte>;
 
+/// The weight of a partial result: sum * e^largest. As one LSE, a huge score would swallow the sum.
+struct PartialWeight {
+  float largest;
+  float sum = 1;
+};
+
 /// One run of a plan, checked, as the kernels see it.
 struct Call {
   const CheckedBatch* batch = nullptr;
@@ -64,7 +70,7 @@ struct Call {
   TokenOutput out;
   TokenOutput lse;
   float* partial_outs = nullptr;
-  float* partial_lses = nullptr;
+  PartialWeight* partial_weights = nullptr;
 };
 
 }  // namespace splitfuse

@@ -1,7 +1,10 @@
 // Chooses among the instruction sets that were built.
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,28 +25,31 @@ namespace portable { extern const Kernels kKernels; }
 
 namespace {
 
-/// Fastest first.
-const std::vector<const Kernels*>& supported() {
-  static const auto kSupported = [] {
-    std::vector<const Kernels*> found;
+/// Fastest first. In an array, since the first call into the library must not allocate.
+std::span<const Kernels* const> supported() {
+  static std::array<const Kernels*, 4> found;
+  static const size_t kCount = [] {
+    size_t count = 0;
 #if defined(__x86_64__)
     const CpuFeatures cpu = detect_cpu();
-    if (cpu.avx512_bf16) found.push_back(&avx512_bf16::kKernels);
-    if (cpu.avx512) found.push_back(&avx512::kKernels);
-    if (cpu.avx2) found.push_back(&avx2::kKernels);
+    if (cpu.avx512_bf16) found[count++] = &avx512_bf16::kKernels;
+    if (cpu.avx512) found[count++] = &avx512::kKernels;
+    if (cpu.avx512_bf16 && cpu.has_slow_bf16_dot()) std::swap(found[0], found[1]);
+    if (cpu.avx2) found[count++] = &avx2::kKernels;
 #elif defined(__aarch64__)
-    found.push_back(&neon::kKernels);
+    found[count++] = &neon::kKernels;
 #endif
-    found.push_back(&portable::kKernels);
-    return found;
+    found[count++] = &portable::kKernels;
+    return count;
   }();
-  return kSupported;
+  return {found.data(), kCount};
 }
 
 const Kernels* find(std::string_view argument, std::string_view name) {
+  const auto found = std::ranges::find(supported(), name, &Kernels::isa);
+  if (found != supported().end()) return *found;
   std::string names;
   for (const Kernels* candidate : supported()) {
-    if (candidate->isa == name) return candidate;
     names.append(names.empty() ? "" : ", ").append(candidate->isa);
   }
   fail("{} is '{}', but this CPU can run only {}", argument, name, names);

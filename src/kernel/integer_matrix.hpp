@@ -15,9 +15,11 @@
 #ifdef SPLITFUSE_HAS_SHORTS
 SPLITFUSE_TARGET_BEGIN
 
-/// After a block's queries come the same as int16, and then each row's unit.
+/// After a block's queries come the same as int16, each row's unit, and the block's `Norms`.
 class IntegerMatrixKernel : public MatrixKernel {
  public:
+  static constexpr const char* kName = "int16_matrix";
+
   IntegerMatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : MatrixKernel(call, work, num_rows) {
     // Rounded tiles are half the size, and only the largest outgrow the L2 cache.
@@ -31,11 +33,9 @@ class IntegerMatrixKernel : public MatrixKernel {
   void load_queries(const ItemRows& rows, const Block& block) const {
     MatrixKernel::load_queries(rows, block);
     with_shape(block, [&]<class S>(S /*shape*/) {
-      Floats units[S::kVectorsPerKey];
-      round_rows<S>(block.queries, depth_.stride, short_queries(block), units);
-      for (int vector = 0; vector < S::kVectorsPerKey; ++vector) {
-        store(query_units(block) + vector * kLanes, units[vector]);
-      }
+      store(query_units(block) + block.width,
+            round_queries<S>(block.queries, depth_.stride, call_.q.dtype, short_queries(block),
+                             query_units(block)));
     });
   }
 
@@ -49,7 +49,7 @@ class IntegerMatrixKernel : public MatrixKernel {
 
   template <class S>
   void score(Block& block, const KeyTile& tile, KeyRange keys) {
-    if (is_rounded(block, tile) && scores_are_small(block)) return score_shorts<S>(block, keys);
+    if (is_rounded(block, tile) && scores_are_close(block)) return score_shorts<S>(block, keys);
     if (!std::exchange(has_float_keys_, true)) {
       Prefetcher::Cursor again = ahead_;  // The rounds allow for one form of the keys.
       pack_keys(tile, depth_, work_.packed_keys, again);
@@ -65,8 +65,8 @@ class IntegerMatrixKernel : public MatrixKernel {
   }
 
  private:
-  /// A score errs by about 1.25e-5 |q| |k| scale. This keeps that to a tenth of the promise.
-  static constexpr float kLargestNormProduct = 64;
+  /// For the worst case. Rounding the output to bfloat16 may take half of the promise of 7.8e-3.
+  static constexpr float kLargestScoreError = 3e-3F;
 
   [[nodiscard]] float* short_queries(const Block& block) const {
     return block.queries + block.width * depth_.stride;
@@ -88,13 +88,11 @@ class IntegerMatrixKernel : public MatrixKernel {
     return *tile_fits_;
   }
 
-  [[nodiscard]] bool scores_are_small(const Block& block) const {
-    Floats largest{};
-    for (int row = 0; row < block.width; row += kLanes) {
-      largest = max(load(query_units(block) + row), largest);
-    }
-    return max_across(largest)[0] * keys_.largest_unit * std::abs(call_.scale) <=
-           kLargestNormProduct / (kShortNorm * kShortNorm);
+  /// By Cauchy-Schwarz.
+  [[nodiscard]] bool scores_are_close(const Block& block) const {
+    const auto queries = load<Norms>(query_units(block) + block.width);
+    const float error = queries.error * keys_.norms.whole + queries.whole * keys_.norms.error;
+    return error * std::abs(call_.scale) <= kLargestScoreError;
   }
 
   template <class S>
@@ -135,7 +133,7 @@ class IntegerMatrixKernel : public MatrixKernel {
     constexpr int kVectors = S::kVectorsPerKey;
     softmax<S, false, kKeyStep<S>, true>(block, values_.units, keys, work_);
     Floats units[kVectors];
-    round_rows<S>(work_.weights, keys.hi, work_.weights, units);
+    round_weights<S>(work_.weights, keys.hi, units);
     for (Floats& unit : units) {
       unit *= values_.scale;
       unit = unit < 0x1p-120F ? Floats{} : unit;  // Subnormal numbers would be slow.

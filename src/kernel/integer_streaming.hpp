@@ -39,9 +39,9 @@ struct Rounder {
   Floats factor;
   Floats error{};
 
-  SPLITFUSE_INLINE Floats round(EvenOdd pairs) {
-    const Floats even = round_scaled(pairs.even, factor);
-    const Floats odd = round_scaled(pairs.odd, factor);
+  SPLITFUSE_INLINE Floats round(EvenOdd pairs, EvenOdd dither) {
+    const Floats even = round_dithered(pairs.even, factor, dither.even);
+    const Floats odd = round_dithered(pairs.odd, factor, dither.odd);
     error +=
         abs(fma(pairs.even, factor, kRounder - even)) + abs(fma(pairs.odd, factor, kRounder - odd));
     return pair_shorts(even, odd);
@@ -87,6 +87,8 @@ template <class S, int Rows>
 /// After a block's queries come the same as int16.
 class IntegerStreamingKernel : public StreamingKernel {
  public:
+  static constexpr const char* kName = "int16_streaming";
+
   using StreamingKernel::StreamingKernel;
 
   /// Up to 256 channels, no sum leaves int32.
@@ -111,7 +113,8 @@ class IntegerStreamingKernel : public StreamingKernel {
       Rounder rounder{1 / unit};
       for (int word = 0; word < depth_.stride; word += kLine) {
         store(short_queries(block) + word / 2 * block.width + row * kLanes,
-              rounder.round(unzip(load(query + word), load(query + word + kLanes), LaneIndices{})));
+              rounder.round(unzip(load(query + word), load(query + word + kLanes), LaneIndices{}),
+                            {Floats{}, Floats{}}));
       }
       for (int lane = row; lane < kLanes; lane += block.width) state.query_units[lane] = unit[0];
       const float error = sum_across(rounder.error)[0] * unit[0];
@@ -200,8 +203,10 @@ class IntegerStreamingKernel : public StreamingKernel {
     Rounder rounder{32767 / largest};
     for (int index = 0; index < count; index += 2 * kLanes) {
       const float* weights = work_.weights + index;
+      const float* dither = &kDither[index / S::kWidth];
       store(work_.short_values + index / 2,
-            rounder.round(unzip<S::kWidth>(load(weights), load(weights + kLanes), LaneIndices{})));
+            rounder.round(unzip<S::kWidth>(load(weights), load(weights + kLanes), LaneIndices{}),
+                          {S::by_key(dither), S::by_key(dither + S::kKeysPerVector)}));
     }
     const int dim = call_.value_dim;
     Prefetcher::Cursor ahead = ahead_;

@@ -7,11 +7,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <numbers>
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "core/buffer.hpp"
+#include "kernel/base2.hpp"
 #include "kernel/block.hpp"
 #include "kernel/call.hpp"
 #include "kernel/rows.hpp"
@@ -19,8 +19,6 @@
 #include "simd/simd.hpp"
 
 SPLITFUSE_TARGET_BEGIN
-
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 /// How queries and keys are laid out for their product, in 32-bit words: floats, or pairs.
 /// Where the cache keeps the keys' rotary part apart, that part starts a cache line of its own.
@@ -127,34 +125,29 @@ class ItemRows {
 
   /// Normalises the block's sums, given as [row][stride], into the output or its partials.
   void finish(const Block& block, const float* outputs, int64_t stride) const {
-    const int num_lanes = std::max(block.width, kLanes);
+    const bool may_be_shifted = call_.bias || call_.sink_logits;
     // They go to one partial only.
     const bool has_logits = call_.sink_logits && item_.piece == 0 && !span_.is_shared;
     for_each(block, [&](int row, const Token& token, int head) {
-      float sum = 0;
-      for (int lane = row; lane < num_lanes; lane += block.width) {
-        sum += block.sum[lane / kLanes][lane % kLanes];
-      }
-      float largest = block.max[row / kLanes][row % kLanes];
+      float sum = block.sum_of(row);
+      float largest = block.max_of(row);
       const float kept =
           has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
       std::byte* out = nullptr;
-      float* lse = nullptr;
       DType dtype = DType::kFloat32;
       if (token.slots.count == 0) {
         out = call_.out.at(token.place, head);
         dtype = call_.out.dtype;
-        if (call_.lse) lse = reinterpret_cast<float*>(call_.lse.at(token.place, head));
+        if (call_.lse) store(call_.lse.at(token.place, head), to_lse(largest, sum, may_be_shifted));
       } else {
         const int64_t slot =
             token.slots.row(head, call_.num_q_heads) + token.first_piece + item_.piece;
         out = reinterpret_cast<std::byte*>(call_.partial_outs + slot * call_.value_dim);
-        lse = call_.partial_lses + slot;
+        call_.partial_weights[slot] = {to_lse(largest, 1, may_be_shifted), sum};
       }
       // The sign of a zero could come from a hidden key, so it is dropped.
       narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : kept / sum, 0.0F,
                         out, dtype);
-      if (lse != nullptr) *lse = std::fma(largest, std::numbers::ln2_v<float>, std::log(sum));
     });
   }
 
@@ -172,7 +165,7 @@ class ItemRows {
   }
 
   static float in_base_2(const TokenInput& per_head, int head) {
-    return load_float(per_head.at({}, head), per_head.dtype) * kLog2E;
+    return to_base_2(load_float(per_head.at({}, head), per_head.dtype));
   }
 
   const Call& call_;

@@ -14,6 +14,7 @@ extern const Kernels kKernels;
 constinit const Kernels kKernels{
     .isa = SPLITFUSE_TARGET_NAME,
     .attend = attend,
+    .path_of = path_of,
     .widen_row = widen_row,
     .narrow_row = narrow_row,
     .add_row = add_row,

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/stats.hpp"
 #include "kernel/call.hpp"
 #include "kernel/convolution_row.hpp"
 #include "kernel/scratch.hpp"
@@ -21,6 +22,8 @@ struct Kernels {
   /// Attends one work item, into the output or its partials.
   void (*attend)(const Call& call, const WorkItem& item, const ScratchLayout& layout,
                  std::byte* scratch);
+  /// The kernel that `attend` picks for a span.
+  Path (*path_of)(const Call& call, const Span& span);
 
   /// Conversions between floats and a row of any float type or int8. Narrowing rounds to even.
   void (*widen_row)(const std::byte* source, DType dtype, int64_t dim, float* target);

@@ -61,6 +61,7 @@ SPLITFUSE_INLINE void multiply(Floats (&sums)[Columns][Vectors], const float* ro
 /// A block's queries are [depth][row] and its sums [channel][row].
 class MatrixKernel {
  public:
+  static constexpr const char* kName = "matrix";
   static constexpr int kMaxWidth = 2 * kLanes;
   static constexpr bool kReadsValuesLate = false;
 

@@ -61,7 +61,7 @@ class Quarantine {
       for (int row = 0; row < block.num_rows; ++row) {
         const float score = scores[key * block.width + row];
         if (score == -kInfinity) continue;
-        const float weight = std::exp2(score - block.max[row / kLanes][row % kLanes]) * scale;
+        const float weight = std::exp2(score - block.max_of(row)) * scale;
         for (int64_t channel = 0; channel < values.dim; ++channel) {
           block.outputs[row * row_stride + channel * channel_stride] += weight * value[channel];
         }

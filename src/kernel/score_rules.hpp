@@ -130,7 +130,7 @@ class ScoreRules {
       using Element = typename decltype(decode)::Element;
       for_each_pair(call_.bias, block, keys, scores, [](float& score, const std::byte* element) {
         const auto bias = static_cast<float>(*reinterpret_cast<const Element*>(element));
-        score = bias == -kInfinity ? bias : score + bias * kLog2E;
+        score = bias == -kInfinity ? bias : score + to_base_2(bias);
       });
     });
   }

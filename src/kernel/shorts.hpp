@@ -4,8 +4,13 @@
 //
 // Each vector that enters a dot product is scaled to a fixed 2-norm. By Cauchy-Schwarz no int32 sum
 // can then overflow, and the rounding error is in proportion to the vector, whatever its size.
+//
+// The errors of structured numbers line up. For the scores they are measured, and the worst case
+// must fit. For the output no such bound would pass, as random values cancel while the bound grows
+// with the keys. There a dither keeps the errors from lining up, so that they cancel too.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -43,16 +48,48 @@ SPLITFUSE_INLINE Floats round_scaled(Floats x, Floats factor) {
   return fma(x, factor, splat(kRounder));
 }
 
-/// What a unit stands for, in vectors with these sums of squares.
-SPLITFUSE_INLINE Floats unit_for(Floats squares) {
-  return sqrt(squares + kLeastSquares) * (1 / kShortNorm);
+/// The same after adding a dither, which is less than half a step. So 0 stays 0.
+SPLITFUSE_INLINE Floats round_dithered(Floats x, Floats factor, Floats dither) {
+  return fma(x, factor, dither) + kRounder;
 }
 
-/// Rounds each row of `source`, which is [step][row], to [pair of steps][row], and gives its unit.
-/// The target may be the source.
+/// By a key's place in its tile. Steps of the golden ratio spread evenly over any regular subset.
+inline constexpr auto kDither = [] {
+  std::array<float, kMaxTileKeys + kLanes> dither{};
+  for (uint32_t key = 0; key < dither.size(); ++key) {
+    dither[key] = static_cast<float>(static_cast<int32_t>(key * 0x9E3779B9U)) * (0.995F * 0x1p-32F);
+  }
+  return dither;
+}();
+
+/// `round_scaled`, which also adds the square of its error, in steps, to `squares`.
+SPLITFUSE_INLINE Floats round_measured(Floats x, Floats factor, Floats& squares) {
+  const Floats rounded = round_scaled(x, factor);
+  const Floats error = fma(x, factor, kRounder - rounded);
+  squares = fma(error, error, squares);
+  return rounded;
+}
+
+SPLITFUSE_INLINE Floats norm_of(Floats squares) { return sqrt(squares + kLeastSquares); }
+
+/// What a step stands for, in vectors of these norms. If they hold bfloat16 or int8 numbers, a
+/// power of two leaves all but the smallest of those exact.
+SPLITFUSE_INLINE Floats unit_for(Floats norm, bool is_power_of_two) {
+  const Floats unit = norm * (1 / kShortNorm);
+  if (!is_power_of_two) return unit;
+  return fma(unit, Floats{}, as<Floats>(as<Bits>(unit) & 0x7F800000) * 2);  // Keeps NaN.
+}
+
+/// The largest 2-norms among some vectors, and among their rounding errors.
+struct Norms {
+  float whole;
+  float error;
+};
+
+/// The norms of the rows of `source`, which is [step][row].
 template <class S>
-SPLITFUSE_INLINE void round_rows(const float* source, int steps, float* target,
-                                 Floats (&units)[S::kVectorsPerKey]) {
+SPLITFUSE_INLINE void row_norms(const float* source, int steps,
+                                Floats (&norms)[S::kVectorsPerKey]) {
   constexpr int kVectors = S::kVectorsPerKey;
   const float* const end = source + steps * S::kWidth;
   Floats squares[kAccumulators] = {};
@@ -67,21 +104,63 @@ SPLITFUSE_INLINE void round_rows(const float* source, int steps, float* target,
   for (int index = kAccumulators - 1; index >= kVectors; --index) {
     squares[index - kVectors] += squares[index];
   }
-  Floats factors[kVectors];
-  SPLITFUSE_UNROLL
-  for (int vector = 0; vector < kVectors; ++vector) {
-    units[vector] = unit_for(squares[vector]);
-    factors[vector] = 1 / units[vector];
-  }
-  for (; source < end; source += kAccumulators * kLanes) {
+  for (int vector = 0; vector < kVectors; ++vector) norms[vector] = norm_of(squares[vector]);
+}
+
+/// From [step][row] to [pair of steps][row], through round(x, step, vector of rows).
+/// The target may be the source.
+template <class S, class Round>
+SPLITFUSE_INLINE void pair_steps(const float* source, int steps, float* target,
+                                 const Round& round) {
+  constexpr int kUnrolled = kAccumulators / S::kVectorsPerKey;
+  for (int first = 0; first < steps; first += kUnrolled) {
     SPLITFUSE_UNROLL
-    for (int index = 0; index < kAccumulators / 2; ++index, target += kLanes) {
-      const float* even = source + (index + index / kVectors * kVectors) * kLanes;
-      const Floats factor = factors[index % kVectors];
-      store(target, pair_shorts(round_scaled(load(even), factor),
-                                round_scaled(load(even + S::kWidth), factor)));
+    for (int step = 0; step < kUnrolled; step += 2, source += 2 * S::kWidth) {
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < S::kVectorsPerKey; ++vector, target += kLanes) {
+        const float* even = source + vector * kLanes;
+        store(target, pair_shorts(round(load(even), first + step, vector),
+                                  round(load(even + S::kWidth), first + step + 1, vector)));
+      }
     }
   }
+}
+
+/// Rounds a block's queries, and writes each row's unit.
+template <class S>
+Norms round_queries(const float* source, int steps, DType dtype, float* target, float* units) {
+  Floats norms[S::kVectorsPerKey];
+  Floats factors[S::kVectorsPerKey];
+  Floats errors[S::kVectorsPerKey] = {};
+  row_norms<S>(source, steps, norms);
+  for (int vector = 0; vector < S::kVectorsPerKey; ++vector) {
+    store(units + vector * kLanes, unit_for(norms[vector], dtype == DType::kBFloat16));
+    factors[vector] = 1 / load(units + vector * kLanes);
+  }
+  pair_steps<S>(source, steps, target, [&](Floats x, int /*step*/, int vector) {
+    return round_measured(x, factors[vector], errors[vector]);
+  });
+  Floats whole{};
+  Floats error{};
+  for (int vector = 0; vector < S::kVectorsPerKey; ++vector) {  // A row of NaN has no say.
+    whole = max(norms[vector], whole);
+    error = max(sqrt(errors[vector]) / factors[vector], error);
+  }
+  return {max_across(whole)[0], max_across(error)[0]};
+}
+
+/// Rounds a tile's weights in place, and gives each row's unit.
+template <class S>
+SPLITFUSE_INLINE void round_weights(float* weights, int keys, Floats (&units)[S::kVectorsPerKey]) {
+  Floats factors[S::kVectorsPerKey];
+  row_norms<S>(weights, keys, units);
+  for (int vector = 0; vector < S::kVectorsPerKey; ++vector) {
+    units[vector] = unit_for(units[vector], false);
+    factors[vector] = 1 / units[vector];
+  }
+  pair_steps<S>(weights, keys, weights, [&](Floats x, int key, int vector) {
+    return round_dithered(x, factors[vector], load_word(&kDither[key]));
+  });
 }
 
 /// A line of a row's channels, by their parity.
@@ -148,7 +227,8 @@ class ShortKeys {
       if (source.rope) visit(source.rope, tile.rope_rows, depth.rope_word);
     };
     const auto rounds = static_cast<uint32_t>(packing_rounds(tile, depth) * kPanel / tile.size());
-    Floats largest{};
+    Floats whole{};
+    Floats error{};
     Floats poison{};
     for (int first = 0; first < tile.size(); first += kPanel) {
       ahead.leap(rounds);
@@ -156,37 +236,45 @@ class ShortKeys {
       for_each_part(first, [&](auto decode, auto rows, int dim, int /*word*/) {
         squares += sum_squares(decode, rows, dim);
       });
-      Floats scaled = unit_for(squares);
+      const Floats norm = norm_of(squares);
+      const Floats unit = unit_for(norm, fits_pairs(source.keys));
+      Floats errors{};
       for_each_part(first, [&](auto decode, auto rows, int dim, int word) {
-        round_panel(decode, rows, dim, 1 / scaled, target + key_offset(depth, first, word) / 2);
+        errors +=
+            round_panel(decode, rows, dim, 1 / unit, target + key_offset(depth, first, word) / 2);
       });
-      if (source.key_scale) scaled *= load(tile.key_scales + first);
-      store(units + first, scaled);
-      largest = max(abs(scaled), largest);
-      poison += scaled * 0.0F;
+      const Floats scale = source.key_scale ? load(tile.key_scales + first) : splat(1.0F);
+      store(units + first, unit * scale);
+      whole = max(abs(norm * scale), whole);
+      error = max(abs(sqrt(errors) * unit * scale), error);
+      poison += norm * scale * 0.0F;
     }
-    largest_unit = max_across(largest)[0] + sum_across(poison)[0];
+    norms = {max_across(whole)[0] + sum_across(poison)[0], max_across(error)[0]};
   }
 
   float units[kMaxTileKeys];
-  float largest_unit;  ///< NaN if a key is not finite.
+  Norms norms;  ///< `whole` is NaN if a key is not finite.
 
  private:
+  /// Returns each key's sum of squared errors.
   template <class Decode>
-  [[gnu::noinline, gnu::flatten]] static void round_panel(Decode decode,
-                                                          const std::byte* const* rows, int64_t dim,
-                                                          Floats by_key, float* target) {
-    Floats factors[kPanel];
-    SPLITFUSE_UNROLL
-    for (int key = 0; key < kPanel; ++key) factors[key] = splat(by_key[key]);
+  [[gnu::noinline, gnu::flatten]] static Floats round_panel(Decode decode,
+                                                            const std::byte* const* rows,
+                                                            int64_t dim, Floats by_key,
+                                                            float* target) {
+    Floats errors[kPanel] = {};
+    float factors[kPanel];
+    store(factors, by_key);
     for_each_line(decode, dim, [&](int64_t /*channel*/, const auto& read) {
       SPLITFUSE_UNROLL
       for (int key = 0; key < kPanel; ++key, target += kLanes) {
         const auto [even, odd] = read(rows[key]);
-        store(target,
-              pair_shorts(round_scaled(even, factors[key]), round_scaled(odd, factors[key])));
+        const Floats factor = load_word(factors + key);
+        const Floats first = round_measured(even, factor, errors[key]);
+        store(target, pair_shorts(first, round_measured(odd, factor, errors[key])));
       }
     });
+    return sum_each(errors);
   }
 };
 
@@ -207,7 +295,7 @@ class ShortValues {
         ahead.leap(rounding_rounds(kLanes, channels));
         const std::byte* const* rows = tile.value_rows + first;
         const Floats stored = sqrt(sum_squares(decode, rows, plane.dim));
-        round_rows(decode, rows, plane.dim, kValueNorm / stored, keys / 2 * kPanel,
+        round_rows(decode, rows, plane.dim, kValueNorm / stored, &kDither[first], keys / 2 * kPanel,
                    target + first / 2 * kPanel, energies);
         const Floats norms =
             tile.source().value_scale ? stored * load(tile.value_scales + first) : stored;
@@ -256,8 +344,9 @@ class ShortValues {
   template <class Decode>
   [[gnu::noinline, gnu::flatten]] static void round_rows(Decode decode,
                                                          const std::byte* const* rows, int64_t dim,
-                                                         Floats by_key, int64_t panel_words,
-                                                         float* target, float* energies) {
+                                                         Floats by_key, const float* dither,
+                                                         int64_t panel_words, float* target,
+                                                         float* energies) {
     Floats factors[kLanes];
     SPLITFUSE_UNROLL
     for (int key = 0; key < kLanes; ++key) factors[key] = splat(by_key[key]);
@@ -269,7 +358,8 @@ class ShortValues {
         const EvenOdd second = read(rows[key + 1]);
         const auto put = [&](int parity, Floats a, Floats b) {
           const Floats pairs =
-              pair_shorts(round_scaled(a, factors[key]), round_scaled(b, factors[key + 1]));
+              pair_shorts(round_dithered(a, factors[key], load_word(dither + key)),
+                          round_dithered(b, factors[key + 1], load_word(dither + key + 1)));
           store(target + parity * panel_words + key / 2 * kPanel, pairs);
           squares[parity] = dot_shorts(pairs, pairs, squares[parity]);
         };

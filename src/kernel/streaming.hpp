@@ -27,6 +27,7 @@ SPLITFUSE_TARGET_BEGIN
 /// A block's sums are [row][channel].
 class StreamingKernel {
  public:
+  static constexpr const char* kName = "streaming";
   /// A tile's values are first read after its scores, so they can be prefetched during those.
   static constexpr bool kReadsValuesLate = true;
   template <class S>

@@ -55,6 +55,7 @@ struct Span {
   int32_t num_pieces = 1;
   int32_t piece_keys = 0;
   bool is_shared = false;
+  double cost = 0;  ///< Of all its items.
 };
 
 struct WorkItem {

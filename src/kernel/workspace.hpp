@@ -20,6 +20,7 @@ struct Workspace {
         short_keys(reinterpret_cast<float*>(base + layout.short_keys)),
         short_values(reinterpret_cast<float*>(base + layout.short_values)),
         rows(reinterpret_cast<float*>(base + layout.rows)),
+        totals(reinterpret_cast<double*>(base + layout.totals)),
         blocks(reinterpret_cast<Block*>(base + layout.blocks)),
         value_words(static_cast<int>(layout.value_words)) {}
 
@@ -31,6 +32,7 @@ struct Workspace {
   float* short_keys;  ///< Both rounded to int16.
   float* short_values;
   float* rows;  ///< The queries and sums of all blocks.
+  double* totals;
   Block* blocks;
   int value_words;
 };

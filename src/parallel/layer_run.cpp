@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/arrays.hpp"
+#include "core/float_mode.hpp"
 #include "plan/arguments.hpp"
 
 namespace splitfuse::parallel {
@@ -94,6 +95,7 @@ void LayerRun::check(const StepLayout& layout, const Arguments& arguments, Terms
   const int64_t no_slot = -1;
   cache.write(k, v, {&no_slot, {k.shape[0]}, {0}});
 
+  const DefaultFloatMode mode;
   const auto bits = [](float number) { return Digest().add(std::bit_cast<int32_t>(number)); };
   const auto default_scale = static_cast<float>(1 / std::sqrt(double{1} * setup.geometry.head_dim));
   terms.add("the type of q", Digest().add(static_cast<int64_t>(q.dtype)));

@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
+#include "core/float_mode.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse {
@@ -156,6 +157,7 @@ void add_sinks(const RunOptions& options, int64_t kv_heads, Call& call) {
 }
 
 void add_score_options(const RunOptions& options, const CheckedBatch& batch, Call& call) {
+  const DefaultFloatMode mode;
   call.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(double{1} * call.head_dim)));
   require(std::isfinite(call.scale), "scale is {}, but must be finite", call.scale);
   if (options.softcap) {

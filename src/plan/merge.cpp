@@ -89,8 +89,9 @@ void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, con
         index[axis] = rest % model.shape[axis];
       }
       const auto part = [&](int64_t number) {
-        return PartialRow{row_of(outs[number], index), outs[number].dtype,
-                          *reinterpret_cast<const float*>(row_of(lses[number], index))};
+        return PartialRow{row_of(outs[number], index),
+                          outs[number].dtype,
+                          {*reinterpret_cast<const float*>(row_of(lses[number], index))}};
       };
       const float merged =
           merge_row(code, std::ssize(outs), part, dim, row_of(out, index), out.dtype);

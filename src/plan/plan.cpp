@@ -6,6 +6,8 @@
 #include "batch/checked_batch.hpp"
 #include "cache/storage.hpp"
 #include "core/arrays.hpp"
+#include "core/tasks.hpp"
+#include "core/turns.hpp"
 #include "plan/arguments.hpp"
 #include "plan/execute.hpp"
 #include "plan/schedule.hpp"
@@ -80,6 +82,7 @@ class Plan::State {
       step->batch.reserve(rules_);
       executor_.reserve(step->schedule.reserve(rules_));
     }
+    start_threads();
   }
 
   /// Builds the step beside the current one, so that an error leaves that as it was.
@@ -117,7 +120,7 @@ class Plan::State {
   Step current_;
   Step spare_;
   Executor executor_;
-  std::mutex mutex_;  ///< Calls on one plan take turns: they share its scratch.
+  Turns mutex_;  ///< Calls on one plan take turns: they share its scratch.
 };
 
 Plan::Plan(const Batch& batch, const KVCache& cache, int64_t num_q_heads,

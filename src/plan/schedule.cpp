@@ -156,7 +156,7 @@ int64_t Schedule::cost_of(const Span& span, int64_t first_row, int64_t num_rows,
 /// Makes items as large as the target allows: more rows reuse a packed tile, and more heads read
 /// longer stretches of memory.
 void Schedule::add_items(int32_t number, int64_t target_cost) {
-  const Span& span = spans[number];
+  Span& span = spans[number];
   const int64_t rows = span.num_tokens * group_;
   const auto estimate = [&](int64_t num_rows) {
     return (std::min(num_rows, rows) + kRowsPerRead) * span.piece_keys * width_;
@@ -176,6 +176,7 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
     for (int64_t row = 0; row < rows; row += item_rows) {
       const int64_t num_rows = std::min(item_rows, rows - row);
       const int64_t cost = cost_of(span, row, num_rows, keys);
+      span.cost += static_cast<double>(cost);
       for (int64_t head = 0; head < num_kv_heads_; head += item_heads) {
         const int64_t num_heads = std::min(item_heads, num_kv_heads_ - head);
         items.push_back({.cost = cost * num_heads,

@@ -1,6 +1,7 @@
 set(SPLITFUSE_TEST_FILES "*_test.cpp" CACHE STRING "The test files to build: a list of patterns")
 set(SPLITFUSE_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, for a cross build")
 
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 if(SPLITFUSE_GOOGLETEST_SOURCE)
   set(BUILD_GMOCK OFF)
@@ -18,7 +19,9 @@ add_subdirectory(../fuzz fuzz)
 
 file(GLOB test_sources CONFIGURE_DEPENDS ${SPLITFUSE_TEST_FILES})
 add_executable(splitfuse_tests ${test_sources})
-target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtest_main Threads::Threads)
+target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtest_main
+  OpenMP::OpenMP_CXX Threads::Threads)
+target_include_directories(splitfuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The tests' own code takes far longer to compile than to run.
 target_compile_options(splitfuse_tests PRIVATE $<IF:$<CONFIG:Release>,-O1,-O0>)
 

@@ -1,6 +1,7 @@
 // A libFuzzer target. An input draws a valid call and damages up to three of its arguments. The
 // library must give the oracle's result for the call as it then stands, or throw an `Error` with
-// nothing written. SPLITFUSE_FUZZ_VERBOSE prints each case, for replaying one.
+// nothing written. Some inputs instead draw numbers that aim at the guards of the int16 products.
+// SPLITFUSE_FUZZ_VERBOSE prints each case, for replaying one.
 
 #include <algorithm>
 #include <cmath>
@@ -12,6 +13,7 @@
 
 #include "damage.hpp"
 #include "support/case.hpp"
+#include "support/lopsided.hpp"
 
 namespace splitfuse::test {
 namespace {
@@ -205,6 +207,7 @@ void fuzz(const uint8_t* data, size_t size) {
 
   const std::vector<std::string_view> isas = supported_isas();
   set_isa(isas[harm.between(0, std::ssize(isas) - 1)]);
+  if (harm.between(0, 255) == 200) return expect_no(fault_on_lopsided_numbers(shape));
   const int64_t scenario = harm.between(0, 9);
   const int64_t num_faults = harm.between(0, 3);
   (scenario < 8    ? fuzz_attention

@@ -32,6 +32,23 @@ def test_find_package(run, source, prefix, tmp_path, with_mpi):
     assert (tmp_path / "context_parallel").exists() == with_mpi
 
 
+def test_a_later_release_satisfies_a_request_for_an_earlier_one(run, prefix, tmp_path):
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.21)\nproject(old CXX)\n"
+        "find_package(splitfuse ${V} REQUIRED)"
+    )
+    configure = (
+        *CONFIGURE,
+        "-S",
+        tmp_path,
+        "-B",
+        tmp_path / "build",
+        f"-DCMAKE_PREFIX_PATH={prefix}",
+    )
+    run(*configure, "-DV=0.0.1")
+    run(*configure, "-DV=99", fails=True)
+
+
 def test_add_subdirectory(run, source):
     build = source / "build/vendored"
     options = (f"-DVENDORED={source}", WITHOUT_MPI)

@@ -5,6 +5,7 @@ add_library(splitfuse_test_support STATIC
   call.cpp
   case.cpp
   case_cache.cpp
+  lopsided.cpp
   oracle.cpp
   ramp.cpp
   recipe.cpp
@@ -13,5 +14,6 @@ target_include_directories(splitfuse_test_support PUBLIC ${CMAKE_CURRENT_SOURCE_
 target_link_libraries(splitfuse_test_support PUBLIC splitfuse::splitfuse GTest::gtest)
 target_compile_options(splitfuse_test_support PRIVATE -O2)
 # Instrumented, building and checking a case would take far longer than the library does.
-set_source_files_properties(array.cpp call.cpp case.cpp case_cache.cpp oracle.cpp recipe.cpp
+set_source_files_properties(array.cpp call.cpp case.cpp case_cache.cpp lopsided.cpp oracle.cpp
+  recipe.cpp
   PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)
