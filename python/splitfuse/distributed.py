@@ -1,5 +1,6 @@
 """One request across many ranks, on a `torch.distributed` process group."""
 
+import itertools
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from datetime import timedelta
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from splitfuse import _core
 from splitfuse._core import CommunicationError, Communicator, Grid
@@ -22,14 +24,19 @@ import torch.distributed as dist  # noqa: E402
 
 __all__ = ["CommunicationError", "Communicator", "Grid", "ParallelPlan", "TorchCommunicator"]
 
-_FIRST_TAG = 0x5F00  # Clear of the small tags that the group's other users choose.
 _YEAR = 365 * 24 * 3600
+_LEAST_SECONDS_TO_CONNECT = 30
+#: Numbers the communicators of each group, which is how the ranks pair them.
+_COUNTERS: "WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]" = WeakKeyDictionary()
 
 
 class TorchCommunicator(Communicator):
     """The ranks of a gloo process group, by default the whole world.
 
     `timeout` bounds each wait for other ranks, in seconds.
+
+    A communicator has connections of its own, so neither its messages nor its failures reach the
+    group's other users. The ranks must make a group's communicators in the same order.
     """
 
     def __init__(self, group: dist.ProcessGroup | None = None, *, timeout: float = 300.0) -> None:
@@ -45,34 +52,59 @@ class TorchCommunicator(Communicator):
         self.group = group
         self.timeout = timeout
         self._pending: dict[int, list[tuple[int, Any]]] = defaultdict(list)
+        host = group or dist.distributed_c10d._get_default_group()
+        number = next(_COUNTERS.setdefault(host, itertools.count()))
+        self._store = dist.PrefixStore(f"splitfuse/{number}", host.get_group_store())
+        self._gloo: Any = None
+
+    def _connected(self) -> Any:
+        """Connects on first use, so that making a communicator waits for nobody."""
+        if self._gloo is not None:
+            return self._gloo
+        deadline = time.monotonic() + self.timeout
+        store = self._store.clone()  # Waiting blocks a connection to the store for other threads.
+        for peer in range(self.size):
+            with self._hearing_from(peer, deadline) as patience:
+                store.set(f"arrived/{self.rank}", "yes")
+                store.wait([f"arrived/{peer}"], patience)
+        patience = timedelta(seconds=max(self.timeout, _LEAST_SECONDS_TO_CONNECT))
+        try:
+            self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, patience)
+        except RuntimeError as error:
+            raise CommunicationError("a rank was lost while the ranks connected") from error
         _keep_gloo_from_preempting()
+        return self._gloo
 
     def _start_send(self, channel: int, peer: int, memory: memoryview) -> None:
-        message = torch.frombuffer(memory, dtype=torch.uint8)
-        with _losing(peer):
-            work = dist.isend(message, group=self.group, group_dst=peer, tag=_FIRST_TAG + channel)
-        self._pending[channel].append((peer, work))
+        self._start(self._connected().send, channel, peer, memory)
 
     def _start_receive(self, channel: int, peer: int, memory: memoryview) -> None:
-        message = torch.frombuffer(memory, dtype=torch.uint8)
+        self._start(self._connected().recv, channel, peer, memory)
+
+    def _start(self, move: Callable[..., Any], channel: int, peer: int, memory: memoryview) -> None:
         with _losing(peer):
-            work = dist.irecv(message, group=self.group, group_src=peer, tag=_FIRST_TAG + channel)
+            work = move([torch.frombuffer(memory, dtype=torch.uint8)], peer, channel)
         self._pending[channel].append((peer, work))
 
     def _wait(self, channel: int) -> None:
         deadline = time.monotonic() + self.timeout
         for peer, work in self._pending[channel]:
-            # Whole milliseconds, and at least one: to gloo, 0 means the group's own time-out.
-            milliseconds = max(1, math.ceil(1000 * (deadline - time.monotonic())))
-            try:
-                with _losing(peer):
-                    work.wait(timedelta(milliseconds=milliseconds))
-            except CommunicationError as error:
-                if time.monotonic() < deadline:
-                    raise
-                silence = f"rank {peer} did not answer within {self.timeout:g} s"
-                raise CommunicationError(silence) from error.__cause__
+            with self._hearing_from(peer, deadline) as patience:
+                work.wait(patience)
         self._pending[channel].clear()
+
+    @contextmanager
+    def _hearing_from(self, peer: int, deadline: float) -> Iterator[timedelta]:
+        # Whole milliseconds, and at least one: to gloo, 0 means the group's own time-out.
+        milliseconds = max(1, math.ceil(1000 * (deadline - time.monotonic())))
+        try:
+            with _losing(peer):
+                yield timedelta(milliseconds=milliseconds)
+        except CommunicationError as error:
+            if time.monotonic() < deadline - 0.01:  # A store's timer may be a little early.
+                raise
+            silence = f"rank {peer} did not answer within {self.timeout:g} s"
+            raise CommunicationError(silence) from error.__cause__
 
 
 def _keep_gloo_from_preempting() -> None:

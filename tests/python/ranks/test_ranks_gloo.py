@@ -14,6 +14,11 @@ def test_grids_options_and_mistakes_under_torchrun():
     assert {f"rank {rank} passed" for rank in range(8)} <= set(output.splitlines())
 
 
+def test_a_communicator_shares_nothing_with_the_groups_other_users():
+    output = torchrun(2, "--start-method=fork", "--run-path", HERE / "sharing_a_group.py")
+    assert output.splitlines().count("passed") == 2
+
+
 def test_a_killed_rank_ends_the_others_with_an_error():
     assert python(HERE / "dying_rank.py") == "[0, -9, 0]\n"
 
