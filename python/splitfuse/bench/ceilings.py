@@ -33,8 +33,8 @@ class Ceilings:
 
     def limits(self, case: Case) -> dict[str, float]:
         """The least seconds that each ceiling allows now. A hot cache need not wait for memory."""
-        # Pair products would round a float32 or float16 query beyond the promise.
-        pairs = case.dtype == "bfloat16" and case.cache_dtype in ("bfloat16", "int8")
+        # The narrowest type sets the promise, and only the widest one has room for 16-bit products.
+        pairs = not {case.dtype, case.cache_dtype}.isdisjoint({"bfloat16", "int8"})
         peaks = {"float32": _peak(pairs=False)}
         if pairs and (rate := _peak(pairs=True)):
             peaks["pairs"] = rate

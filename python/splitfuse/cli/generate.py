@@ -59,7 +59,10 @@ def generate(
     ] = 0.0,
     seed: Annotated[int, Option(metavar="N", help="The seed for sampling.")] = 0,
     chat: Annotated[
-        bool, Option("--chat/--raw", help="Apply the model's chat template, if it has one.")
+        bool,
+        Option(
+            "--chat/--raw", help="Apply the model's chat template, or continue the text as typed."
+        ),
     ] = True,
     compare: Annotated[
         bool, Option("--compare", help="Run stock attention too, and compare text and speed.")
@@ -85,7 +88,7 @@ def generate(
             raise ValueError(f"--compare needs a single rank, but there are {num_ranks}")
         generate_on_ranks(
             num_ranks,
-            text=read_prompt(prompt, file, encoding) if has_prompt() else None,
+            text=read_prompt(prompt, file, encoding, raw=not chat) if has_prompt() else None,
             model=model,
             dtype=dtype.value,
             chat=chat,
@@ -97,7 +100,7 @@ def generate(
         )
         return
 
-    text = read_prompt(prompt, file, encoding)
+    text = read_prompt(prompt, file, encoding, raw=not chat)
     with exit_at_once_on_interrupt():
         require("transformers", "torch", "transformers")
         from splitfuse.cli import generation, models

@@ -153,3 +153,5 @@ def test_the_limit_follows_the_types_and_where_the_cache_lies():
     assert set(ceilings.limits(CASES["verify"])) == {"float32", "memory"}
     pairs = "pairs" if _core.measure_peak(pairs=True) else "float32"
     assert set(ceilings.limits(CASES["decode"])) == {pairs, "memory"}
+    float32_query = replace(CASES["decode"], dtype="float32", kv_dtype="bfloat16")
+    assert set(ceilings.limits(float32_query)) == {pairs, "memory"}

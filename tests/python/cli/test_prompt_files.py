@@ -9,6 +9,7 @@ import pytest
 from splitfuse.cli.prompt import read_prompt
 
 TEXT = "  Le café coûte 3 €.\n\nIs that a lot? 🙂"
+UNICODE = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
 @pytest.fixture
@@ -23,8 +24,7 @@ def read(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
     ("mark", "encoding"),
-    [(mark, name) for mark in ("", "\ufeff") for name in ("utf-8", "utf-16-le", "utf-16-be")]
-    + [("\ufeff", "utf-32-le"), ("\ufeff", "utf-32-be")],
+    [(mark, name) for mark in ("", "\ufeff") for name in UNICODE],
 )
 def test_encodings_and_line_ends(read, mark, encoding, newline):
     assert read(f"{mark}{TEXT}\n".replace("\n", newline).encode(encoding)) == TEXT
@@ -44,6 +44,13 @@ def test_what_editors_add_is_dropped(read, saved):
     assert read(saved.encode()) == TEXT
 
 
+def test_a_raw_prompt_keeps_its_blanks(tmp_path):
+    code = "\ndef f(): \n    "
+    (tmp_path / "code.py").write_bytes(code.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert read_prompt(code, None, raw=True) == code
+    assert read_prompt(None, tmp_path / "code.py", raw=True) == code
+
+
 def test_a_named_encoding_and_a_question(read):
     assert read("3 €\r\n".encode("cp1252"), "How much?", "cp1252") == "3 €\n\nHow much?"
 
@@ -58,7 +65,9 @@ def test_a_named_encoding_and_a_question(read):
             r"not utf-8 text \(line 2 has the byte 0xe9\).*--encoding",
         ),
         (TEXT.encode("utf-16")[:-1], "not utf-16-le text"),
-        (TEXT[:5].encode("utf-32-le"), "NUL bytes"),
+        (b"one, two\0\0", "NUL bytes"),
+        ("Привет".encode("utf-16-le"), "control characters.*--encoding utf-16-le"),
+        ("Привет".encode("utf-16-be"), "control characters.*--encoding utf-16-le"),
         (b"%PDF-1.7\n", "a PDF document"),
         (b"{\\rtf1\\ansi Hello}", "an RTF document"),
         (gzip.compress(b"Hello", mtime=0), "gzip"),
