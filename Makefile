@@ -9,7 +9,7 @@ JOBS ?= $(shell nproc)
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help demo test test-cpp test-python test-package lint format microbenchmarks stubs clean \
-	toolchain test-tools extension build
+	fingerprint toolchain test-tools extension build
 
 # ---- Tools, for this file and mk/*.mk ----
 
@@ -111,6 +111,10 @@ microbenchmarks: toolchain ## Time the micro-kernels with Google Benchmark
 	cmake -S . -B build/benchmarks -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_BENCHMARKS=ON
 	cmake --build build/benchmarks
 	build/benchmarks/benchmarks/splitfuse_microbenchmarks
+
+fingerprint: build ## Hashes of results and caches, to compare across a change that should keep every bit
+	cmake --build $(BUILD) --target splitfuse_fingerprint
+	$(BUILD)/tests/cpp/splitfuse_fingerprint
 
 stubs: extension ## Regenerate python/splitfuse/_core.pyi
 	$(IN_VENV) python python/bindings/generate_stub.py python/splitfuse/_core.pyi

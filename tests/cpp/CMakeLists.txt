@@ -38,3 +38,6 @@ target_link_libraries(splitfuse_manual PRIVATE splitfuse::splitfuse)
 add_test(NAME splitfuse_manual COMMAND splitfuse_manual)
 set_tests_properties(splitfuse_manual PROPERTIES
   PASS_REGULAR_EXPRESSION "^3 keys: 2\n4 keys: 2.5\n5 keys: 3\n$")
+
+add_executable(splitfuse_fingerprint EXCLUDE_FROM_ALL fingerprint.cpp)
+target_link_libraries(splitfuse_fingerprint PRIVATE splitfuse_test_support)
