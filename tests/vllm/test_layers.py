@@ -2,85 +2,11 @@
 
 import pytest
 import torch
-from engines import BLOCK_SIZE, configured
-from vllm.config import KVTransferConfig
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention
-from vllm.v1.attention.backend import CommonAttentionMetadata
+from engines import configured
+from layers import CONNECTOR, LENGTHS, Layer
 
-from oracle import assert_close, attend
+from oracle import assert_close
 from splitfuse.vllm._blocks import wrap_blocks
-
-NAME = "model.layers.0.attn"
-HEADS, KV_HEADS, NUM_BLOCKS = 6, 2, 8
-TABLE = torch.tensor([[5, 1, 7], [2, 0, 0], [6, 3, 0]], dtype=torch.int32)
-LENGTHS = [70, 1, 33]
-
-
-class Layer:
-    """A layer, its builder and its cache, joined as a model runner joins them."""
-
-    def __init__(self, config, head_dim=64, value_dim=64, stale_byte=0xFF, **options):
-        self.config, self.dtype = config, config.model_config.dtype
-        self.attention = Attention(
-            HEADS,
-            head_dim,
-            head_dim**-0.5,
-            KV_HEADS,
-            cache_config=config.cache_config,
-            prefix=NAME,
-            head_size_v=value_dim,
-            **options,
-        )
-        backend = self.attention.get_attn_backend()
-        if hasattr(self.attention, "get_kv_cache_config"):
-            spec = backend.customize_spec(self.attention.get_kv_cache_config(config).spec)
-        else:
-            spec = backend.customize_spec(self.attention.get_kv_cache_spec(config))
-        self.builder = backend.get_builder_cls()(spec, [NAME], config, torch.device("cpu"))
-
-        # Pages are padded, as they are beside a group with larger ones.
-        memory = torch.full((NUM_BLOCKS, spec.page_size_bytes + 64), stale_byte, dtype=torch.uint8)
-        blocks = memory[:, :-64].view(spec.dtype).unflatten(1, (KV_HEADS, BLOCK_SIZE, -1))
-        self.attention.kv_cache, self.padding = blocks, memory[:, -64:]
-
-        torch.manual_seed(0)
-        shapes = [(HEADS, head_dim), (KV_HEADS, head_dim), (KV_HEADS, value_dim)]
-        self.q, self.k, self.v = (torch.randn(sum(LENGTHS), *s).to(self.dtype) for s in shapes)
-        positions = [torch.arange(length) for length in LENGTHS]
-        self.slots = torch.cat(
-            [
-                row[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE
-                for row, p in zip(TABLE, positions, strict=True)
-            ]
-        )
-
-    def build(self, num_reqs=3, **changes):
-        lengths = torch.tensor(LENGTHS[:num_reqs], dtype=torch.int32)
-        starts = torch.tensor([0, *lengths.cumsum(0)], dtype=torch.int32)
-        common = CommonAttentionMetadata(
-            query_start_loc=starts,
-            query_start_loc_cpu=starts,
-            seq_lens=lengths,
-            num_reqs=num_reqs,
-            num_actual_tokens=int(starts[-1]),
-            max_query_len=max(LENGTHS),
-            max_seq_len=max(LENGTHS),
-            block_table_tensor=TABLE[:num_reqs],
-            slot_mapping=self.slots[: starts[-1]],
-            **changes,
-        )
-        return self.builder.build(0, common)
-
-    def run(self, step):
-        with set_forward_context({NAME: step}, self.config, slot_mapping={NAME: step.slot_mapping}):
-            out = self.attention(self.q.flatten(1), self.k.flatten(1), self.v.flatten(1))
-        return out.unflatten(1, (HEADS, -1))
-
-    def expected(self, causal=(True,) * 3, **options):
-        requests = zip(*(x.split(LENGTHS) for x in (self.q, self.k, self.v)), causal, strict=True)
-        outs = [attend(q, k, v, causal=flag, **options)[0] for q, k, v, flag in requests]
-        return torch.cat([torch.as_tensor(out) for out in outs])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -118,15 +44,9 @@ def test_steps_may_be_built_ahead_and_may_have_padding(llama):
     assert torch.equal(outs[2], outs[0])
 
 
-@pytest.mark.parametrize(
-    "pattern", [{"mm_req_doc_ranges": {0: [(2, 9)]}}, {"rswa_prefix_lens": torch.ones(3)}]
-)
-def test_patterns_that_a_model_did_not_declare_are_refused(llama, pattern):
-    with configured(llama) as config, pytest.raises(ValueError, match="image spans or reference"):
-        Layer(config).build(**pattern)
-
-
-CONNECTOR = KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
+def test_reference_windows_that_a_model_did_not_declare_are_refused(llama):
+    with configured(llama) as config, pytest.raises(ValueError, match="reference sliding windows"):
+        Layer(config).build(rswa_prefix_lens=torch.ones(3))
 
 
 @pytest.mark.stock_kernels

@@ -4,7 +4,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-import vllm
+import vllm.config.cache
 from engines import PROMPTS, check_tokens, engine, generate, greedy, take_runs
 from huggingface_hub import snapshot_download
 from vllm import PoolingParams
@@ -124,7 +124,9 @@ def test_int8_cache_for_some_layers(tmp_path):
 
 def test_bfloat16_cache_under_float32_weights(tmp_path):
     model = tiny_models.llama(tmp_path)
-    name = "bfloat16" if vllm.__version__.startswith("0.32") else "splitfuse_bfloat16"
+    name = "bfloat16"
+    if hasattr(vllm.config.cache, "register_kv_cache_dtype"):
+        name = "splitfuse_bfloat16"
     with engine(model, kv_cache_dtype=name) as llm:
         generate(llm, model, tolerance=0.05)
         assert {run["cache"] for run in take_runs(llm)} == {"bfloat16"}

@@ -1,54 +1,16 @@
 """When the plug-in takes over, stands aside, hands a layer back or stops the engine."""
 
-import logging
-from dataclasses import replace
-
 import pytest
 import tiny_models
 import torch
 import vllm
 from engines import configured, engine, generate, take_runs
-from vllm.config import KVTransferConfig
-from vllm.model_executor.layers.attention import Attention
-from vllm.platforms import PlatformEnum, current_platform
-from vllm.plugins import load_general_plugins
-from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+from layers import CONNECTOR, make_layer
+from vllm.model_executor.layers.attention import EncoderOnlyAttention
+from vllm.platforms import CpuArchEnum, PlatformEnum, current_platform
 from vllm.v1.attention.selector import get_attn_backend
 
-import splitfuse.vllm
-
-CPU_ATTN = AttentionBackendEnum.CPU_ATTN
-CONNECTOR = {
-    "kv_transfer_config": KVTransferConfig(kv_connector="ExampleConnector", kv_role="kv_both")
-}
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    logger = logging.getLogger("vllm.splitfuse")
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    monkeypatch.setattr(logger, "propagate", False)
-    vllm.logger._print_warning_once.cache_clear()
-    return caplog
-
-
-@pytest.fixture
-def takes_over():
-    """Registers the plug-in afresh, and tells whether it replaced the stock backend."""
-    load_general_plugins()
-    ours = CPU_ATTN.get_path()
-    CPU_ATTN.clear_override()
-
-    def register():
-        splitfuse.vllm.register()
-        return CPU_ATTN.is_overridden()
-
-    yield register
-    register_backend(CPU_ATTN, ours)
-
-
-def make_layer(config, index=0):
-    return Attention(4, 32, 1.0, 1, cache_config=config.cache_config, prefix=f"layers.{index}.attn")
+UNDER_A_CONNECTOR = {"kv_transfer_config": CONNECTOR}
 
 
 def test_off_switch(takes_over, monkeypatch):
@@ -59,12 +21,44 @@ def test_off_switch(takes_over, monkeypatch):
         takes_over()
 
 
-def test_an_untested_release_needs_force(takes_over, monkeypatch, log):
-    monkeypatch.setattr(vllm, "__version__", "0.36.0+cpu")
+@pytest.mark.parametrize("release", ["0.32.0", "0.33.1rc2.dev7+g0a1b", "0.36.0+cpu", "1.0", "dev"])
+def test_any_later_release_is_served(release, takes_over, monkeypatch, log):
+    monkeypatch.setattr(vllm, "__version__", release)
+    assert takes_over()
+    assert not log.messages
+
+
+def test_an_earlier_release_needs_force(takes_over, monkeypatch, log):
+    monkeypatch.setattr(vllm, "__version__", "0.31.9")
     assert not takes_over()
-    assert "this is 0.36.0+cpu (SPLITFUSE_VLLM=force" in log.text
+    assert "this is 0.31.9 (SPLITFUSE_VLLM=force" in log.text
     monkeypatch.setenv("SPLITFUSE_VLLM", "force")
     assert takes_over()
+
+
+@pytest.mark.parametrize("cpu", ["AMX", "ARM", "POWERPC", "S390X", "RISCV"])
+def test_cpus_on_which_we_are_not_known_to_win(cpu, takes_over, monkeypatch, log):
+    if cpu == "AMX":
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    else:
+        monkeypatch.setattr(current_platform, "get_cpu_architecture", lambda: CpuArchEnum[cpu])
+    assert not takes_over()
+    (line,) = log.messages
+    assert cpu in line and "SPLITFUSE_VLLM=force" in line
+    monkeypatch.setenv("SPLITFUSE_VLLM", "force")
+    assert takes_over()
+
+
+def test_stepping_aside_keeps_what_the_stock_backend_lacks(llama, stepped_aside, log):
+    with configured(llama) as config:
+        assert type(make_layer(config).impl).__module__.startswith("vllm.")
+        assert not log.messages
+        assert not make_layer(config, 1, head_size=40).impl.handed_back
+    with configured(llama, kv_cache_dtype="int8_per_token_head") as config:
+        assert not make_layer(config).impl.handed_back
+    refused = pytest.raises(ValueError, match="reference sliding windows")
+    with configured(llama, hf_overrides={"rswa_window": 8}) as config, refused:
+        make_layer(config)
 
 
 def test_other_platforms_are_left_alone(takes_over, monkeypatch, log):
@@ -74,17 +68,14 @@ def test_other_platforms_are_left_alone(takes_over, monkeypatch, log):
 
 
 def test_a_hand_back_is_logged_once(llama, log):
-    with configured(llama, **CONNECTOR) as config:
+    with configured(llama, **UNDER_A_CONNECTOR) as config:
         assert all(make_layer(config, index).impl.handed_back for index in range(2))
     assert log.text.count("hands attention under a KV connector back") == 1
 
 
-def test_image_spans_are_handed_back(llama, log):
-    with configured(llama) as config:
-        model = config.model_config
-        model.model_arch_config = replace(model.model_arch_config, is_mm_prefix_lm=True)
-        assert make_layer(config).impl.handed_back
-    assert "image spans" in log.text
+def test_encoders_have_no_cache_to_hand_back(llama):
+    with configured(llama, **UNDER_A_CONNECTOR):
+        assert not EncoderOnlyAttention(4, 32, 1.0, prefix="layers.0.attn").impl.handed_back
 
 
 def test_latent_attention_keeps_the_stock_backend(llama, log):
@@ -109,7 +100,10 @@ def test_fp8_layers_go_back_while_the_others_stay(tmp_path, log):
     ("options", "message"),
     [
         ({"kv_cache_dtype": "int4_per_token_head"}, "--kv-cache-dtype int4_per_token_head"),
-        ({"kv_cache_dtype": "int8_per_token_head"} | CONNECTOR, "together with attention under"),
+        (
+            {"kv_cache_dtype": "int8_per_token_head"} | UNDER_A_CONNECTOR,
+            "together with attention under",
+        ),
         ({"hf_overrides": {"rswa_window": 8}}, "reference sliding windows"),
     ],
 )

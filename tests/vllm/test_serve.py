@@ -2,9 +2,14 @@
 
 import asyncio
 import json
+import os
+import shutil
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import openai
+import pytest
 import torch
 import transformers
 from serve import SERVED_BY_SPLITFUSE, vllm_serve
@@ -33,6 +38,7 @@ SERVER = [
     f"--kv-cache-memory-bytes={256 << 20}",
     "--worker-extension-cls=probe.Probe",
 ]
+AS_INSTALLED = {"SPLITFUSE_VLLM": "force" if torch.cpu._is_amx_tile_supported() else ""}
 
 
 async def stream(client, chat):
@@ -96,7 +102,7 @@ def test_concurrent_streams_get_the_stock_tokens(tmp_path, has_stock_kernels):
         arguments = ['-cc.custom_ops=["none"]']
         expected = answers_of_transformers()
 
-    answers, runs = serve_chats(arguments, {}, tmp_path / "splitfuse.log")
+    answers, runs = serve_chats(arguments, AS_INSTALLED, tmp_path / "splitfuse.log")
     assert answers == expected
     assert [len(tokens) for tokens, _ in answers] == [NEW_TOKENS] * len(CHATS)
 
@@ -105,3 +111,59 @@ def test_concurrent_streams_get_the_stock_tokens(tmp_path, has_stock_kernels):
     assert sum(run["tokens"] for run in runs) == NUM_LAYERS * attended
     assert max(run["requests"] for run in runs) > 1
     assert (tmp_path / "splitfuse.log").read_text().count(SERVED_BY_SPLITFUSE) == 1
+
+
+def reinterpret(statement):
+    """An edit that changes the metadata as it is made."""
+    method = "    def batch_size(self)"
+    return method, f"    def __post_init__(self):\n        {statement}\n\n{method}"
+
+
+# Each changes vLLM's own backend to match, as a release would.
+SOURCE_EDITS = {
+    "has no mm_req_doc_ranges": {"**/*.py": ("mm_req_doc_ranges", "mm_spans")},
+    "seq_lens or query_start_loc has a new meaning": {
+        "v1/attention/backend.py": reinterpret(
+            "self.seq_lens = self.seq_lens - self.query_start_loc.diff()"
+        ),
+        "v1/attention/backends/cpu_attn.py": (
+            "= common_attn_metadata.seq_lens\n",
+            "= common_attn_metadata.seq_lens + query_start_loc.diff().int()\n",
+        ),
+    },
+    "wrong answer for causal attention": {
+        "v1/attention/backend.py": reinterpret("self.causal = not self.causal"),
+        "v1/attention/backends/cpu_attn.py": (
+            "else common_attn_metadata.causal",
+            "else not common_attn_metadata.causal",
+        ),
+    },
+}
+
+
+def edited_release(folder, edits):
+    """A copy of the installed vLLM, made of links but for the files that change."""
+    shutil.copytree(
+        Path(find_spec("vllm").origin).parent, folder / "vllm", copy_function=os.symlink
+    )
+    for pattern, (old, new) in edits.items():
+        paths = [path for path in (folder / "vllm").glob(pattern) if old in path.read_text()]
+        assert paths
+        for path in paths:
+            source = path.read_text()
+            path.unlink()
+            path.write_text(source.replace(old, new))
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
+@pytest.mark.extended
+@pytest.mark.stock_kernels
+@pytest.mark.parametrize("cause", SOURCE_EDITS)
+def test_a_release_with_other_metadata_is_handed_back(cause, tmp_path):
+    variables = AS_INSTALLED | edited_release(tmp_path, SOURCE_EDITS[cause])
+    answers, runs = serve_chats([], variables, tmp_path / "server.log")
+    assert answers == answers_of_transformers()
+    assert not runs
+    log = (tmp_path / "server.log").read_text()
+    (line,) = [line for line in log.splitlines() if "splitfuse " in line]
+    assert "fails the start-up check" in line and cause in line

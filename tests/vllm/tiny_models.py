@@ -37,9 +37,7 @@ class Model:
     reference: Callable[[torch.Tensor], torch.Tensor]
 
 
-def from_transformers(
-    folder, config, auto=transformers.AutoModelForCausalLM, noise=0.0, attention="eager"
-):
+def randomised(config, auto=transformers.AutoModelForCausalLM, noise=0.0, attention="eager"):
     """Weights are large, so that attention is far from uniform and one wrong key shows."""
     torch.manual_seed(0)
     model = auto.from_config(config, attn_implementation=attention).eval().requires_grad_(False)
@@ -50,6 +48,11 @@ def from_transformers(
             weight.normal_(mean=2.0)
     for weight in model.parameters():
         weight.mul_(1 + noise * torch.randn_like(weight))
+    return model
+
+
+def from_transformers(folder, config, *arguments, **options):
+    model = randomised(config, *arguments, **options)
     model.save_pretrained(folder)
     return Model(str(folder), lambda ids: model(ids[None])[0][0])
 
@@ -71,7 +74,7 @@ def gemma2(folder):
     return from_transformers(folder, config)
 
 
-def gemma4(folder):
+def gemma4_config(**changes):
     """The last two layers read the caches of the first two, whose head sizes differ."""
     options = {
         "num_hidden_layers": 4,
@@ -83,7 +86,25 @@ def gemma4(folder):
         "hidden_size_per_layer_input": 16,
         "tie_word_embeddings": True,
     }
-    return from_transformers(folder, transformers.Gemma4TextConfig(**COMMON | options))
+    return transformers.Gemma4TextConfig(**COMMON | options | changes)
+
+
+def gemma4(folder):
+    return from_transformers(folder, gemma4_config())
+
+
+def gemma4_drafter(folder):
+    """Has no keys or values of its own: every layer reads the target model's."""
+    text = gemma4_config(
+        num_hidden_layers=2,
+        layer_types=WINDOW_THEN_FULL,
+        vocab_size_per_layer_input=0,
+        hidden_size_per_layer_input=0,
+    )
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text, backbone_hidden_size=COMMON["hidden_size"]
+    )
+    return from_transformers(folder, config)
 
 
 def falcon(folder):

@@ -10,14 +10,7 @@ from splitfuse.vllm import _settings
 
 __all__ = ["register"]
 
-_BACKENDS = {
-    # vLLM takes CPU_ATTN on a CPU whatever backend is asked for.
-    "CPU_ATTN": "_backend.SplitfuseBackend",
-    # Models with values narrower than their keys ask for this one by name.
-    "FLASH_ATTN_DIFFKV": "_backend.NarrowValuesBackend",
-    "CPU_MLA": "_latent.CPU_MLA",
-    "AMX_MLA": "_latent.AMX_MLA",
-}
+_LATENT_BACKENDS = ("CPU_MLA", "AMX_MLA")
 _OPENPANGU_MODELS = (
     "PanguEmbeddedForCausalLM",
     "PanguProMoEV2ForCausalLM",
@@ -26,23 +19,50 @@ _OPENPANGU_MODELS = (
 
 
 def register() -> None:
-    """Makes splitfuse vLLM's attention backend, if the platform is a CPU."""
-    import vllm
+    """Makes splitfuse vLLM's attention backend, if the platform is a CPU on which it wins."""
     from vllm.platforms import current_platform
 
-    from splitfuse.vllm._log import logger
+    from splitfuse.vllm._log import describe, log_staying_off
 
     if not current_platform.is_cpu():
         return
-    if reason := _settings.reason_to_stay_off(vllm.__version__):
-        if multiprocessing.parent_process() is None:  # The workers would only repeat it.
-            logger.warning("splitfuse leaves attention to vLLM's own backend: %s.", reason)
-        return
+    reason = _settings.reason_to_stay_off()
+    if reason is None:
+        try:
+            reason = _take_over()
+        except Exception as error:  # An exception from here would stop vLLM.
+            reason = f"it cannot register with this vLLM ({describe(error)})"
+    if reason and multiprocessing.parent_process() is None:  # The workers would only repeat it.
+        log_staying_off(reason)
 
+
+def _take_over() -> str | None:
+    """Returns why vLLM's own backend remains the default, if it does."""
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    for name, path in _BACKENDS.items():
-        register_backend(AttentionBackendEnum[name], f"{__name__}.{path}")
+    from splitfuse.vllm import _machine, _metadata, _platform, _selection, _start_up
+
+    # vLLM takes CPU_ATTN on a CPU whatever backend is asked for.
+    backend = f"{_selection.__name__}.CPU_ATTN"
+    _platform.install_hooks(backend)
+    _register_additions()
+    if reason := _machine.reason_to_step_aside() or _start_up.failure(_metadata.check_fields):
+        return reason
+    for name in _LATENT_BACKENDS:
+        if name in AttentionBackendEnum.__members__:
+            register_backend(AttentionBackendEnum[name], f"{__name__}._latent.{name}")
+    register_backend(AttentionBackendEnum.CPU_ATTN, backend)
+    return None
+
+
+def _register_additions() -> None:
+    """What vLLM cannot run on a CPU by itself, and so is ours on every CPU."""
+    import vllm
+    from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+
+    # Models with values narrower than their keys ask for this one by name.
+    if narrow := AttentionBackendEnum.__members__.get("FLASH_ATTN_DIFFKV"):
+        register_backend(narrow, f"{__name__}._selection.{narrow.name}")
     for name in _OPENPANGU_MODELS:
         vllm.ModelRegistry.register_model(name, f"{__name__}._openpangu:{name}")
     _register_cache_types()

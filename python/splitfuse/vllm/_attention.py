@@ -1,5 +1,7 @@
 """One layer's attention: a cache write and a run of the step's plan."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +10,12 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 import splitfuse as sf
-from splitfuse.vllm import _settings
+from splitfuse.vllm import _context_parallel, _settings
 from splitfuse.vllm._blocks import wrap_blocks
-from splitfuse.vllm._context_parallel import attend_across_ranks
-from splitfuse.vllm._log import logger
+from splitfuse.vllm._log import log_hand_back, logger, refuse
+from splitfuse.vllm._plans import Band
 from splitfuse.vllm._step import Step
-from splitfuse.vllm._support import check_layer, log_hand_back, refuse
+from splitfuse.vllm._support import check_layer, check_options
 
 
 class SplitfuseAttention(CPUAttentionBackendImpl):
@@ -25,19 +27,24 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        check_options(inspect.signature(super().__init__).bind(*args, **kwargs))
         self.is_decoder = self.attn_type == AttentionType.DECODER
         self.has_cache = self.is_decoder or self.attn_type == AttentionType.ENCODER_DECODER
         # The band serves causal requests too, which see nothing to their right.
         reach = self.sliding_window - 1
-        self.window = (reach, reach) if reach >= 0 else None
+        self.window: Band = (reach, reach) if reach >= 0 else None
         self.softcap = self.logits_soft_cap or None
-        self.sink_keys: torch.Tensor | None = None
-        self.sink_values: torch.Tensor | None = None
+        # Gives the keys and values that every query sees, in a model that has such.
+        self.sink_rows: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
         # The ALiBi slopes of all the ranks that share this layer's keys.
         self.group_slopes: torch.Tensor | None = None
         # vLLM clears an attribute of this name when it frees the cache.
         self._kv_view_cache: tuple[torch.Tensor, sf.KVCache] | None = None
+        # Why vLLM's own backend serves this layer, if it does.
+        self.handed_back: str | None = None
+        self._choose_backend()
 
+    def _choose_backend(self) -> None:
         config = get_current_vllm_config()
         self.handed_back = check_layer(config, self.kv_cache_dtype, self.attn_type)
         if self.handed_back:
@@ -91,21 +98,46 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
             cache = self._pages(layer, kv_cache)
         else:
             cache = sf.KVCache.wrap(key, value, "NHD")
+        sink_keys, sink_values = self.sink_rows() if self.sink_rows else (None, None)
         if step.sharded:
-            attend_across_ranks(self, step, query, cache, output)
+            if self.alibi_slopes is not None and self.group_slopes is None:
+                self.group_slopes = _context_parallel.gather_slopes(self.alibi_slopes)
+            _context_parallel.attend_across_ranks(
+                self._plan(layer, step, cache, _context_parallel.num_ranks() * self.num_heads),
+                query,
+                cache,
+                scale=self.scale,
+                softcap=self.softcap,
+                group_slopes=self.group_slopes,
+                sink_keys=sink_keys,
+                sink_values=sink_values,
+                sink_logits=self.sinks,
+                out=output,
+            )
             return output
-        step.plans.get(step, cache, self.num_heads, self.window).run(
+        self._plan(layer, step, cache, self.num_heads).run(
             query,
             cache,
             scale=self.scale,
             softcap=self.softcap,
             alibi_slopes=self.alibi_slopes,
-            sink_keys=self.sink_keys,
-            sink_values=self.sink_values,
+            sink_keys=sink_keys,
+            sink_values=sink_values,
             sink_logits=self.sinks,
             out=output,
         )
         return output
+
+    def _plan(self, layer: Any, step: Step, cache: sf.KVCache, num_q_heads: int) -> sf.Plan:
+        # Gemma 4's windowed layers have this flag. They keep their spans even if they share a
+        # step with its full-attention layers, for which the model clears mm_prefix_range.
+        if step.spans is None or not (step.mm_prefix_range or layer.mm_prefix_clamp_sliding_window):
+            return step.plans.get(step.batch, step.causal, self.window, cache, num_q_heads)
+        within_window = layer.mm_prefix_clamp_sliding_window
+        beyond_window = not within_window and 0 < self.sliding_window < step.spans.longest()
+        if beyond_window and self.alibi_slopes is not None:
+            refuse("ALiBi in a span that is longer than the window", "the distances would be wrong")
+        return step.plans.get(*step.spans.cut(self.window, within_window), cache, num_q_heads)
 
     def _pages(self, layer: Any, blocks: torch.Tensor) -> sf.KVCache:
         wrapped = self._kv_view_cache

@@ -7,12 +7,16 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
 
 from splitfuse.vllm._attention import SplitfuseAttention
 from splitfuse.vllm._blocks import SCALE_BYTES
+from splitfuse.vllm._settings import CACHE_TYPES
 from splitfuse.vllm._step import StepBuilder
-from splitfuse.vllm._support import CACHE_TYPES
 
 
 class SplitfuseBackend(CPUAttentionBackend):
     """Keeps the stock backend's name, block sizes and layout, so that any layer can go back."""
+
+    # Whatever the stock backend comes to allow, only do_kv_cache_update knows our order of bytes.
+    forward_includes_kv_cache_update = False
+    supports_kv_cache_update_bypass = False
 
     @staticmethod
     def get_impl_cls() -> type[SplitfuseAttention]:
@@ -32,6 +36,10 @@ class SplitfuseBackend(CPUAttentionBackend):
 
     @classmethod
     def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
         return True
 
     @classmethod

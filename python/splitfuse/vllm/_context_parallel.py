@@ -5,50 +5,58 @@ Every rank attends all the group's heads to its shard. Then each head's partials
 that owns the head, which merges them.
 """
 
-from typing import TYPE_CHECKING
-
 import torch
 from vllm.distributed import get_dcp_group
 
 import splitfuse as sf
-from splitfuse.vllm._step import Step
 
-if TYPE_CHECKING:
-    from splitfuse.vllm._attention import SplitfuseAttention
+
+def num_ranks() -> int:
+    return get_dcp_group().world_size
+
+
+def gather_slopes(alibi_slopes: torch.Tensor) -> torch.Tensor:
+    """The slopes of all the group's heads."""
+    return get_dcp_group().all_gather(alibi_slopes, dim=0)
 
 
 def attend_across_ranks(
-    layer: "SplitfuseAttention",
-    step: Step,
+    plan: sf.Plan,
     query: torch.Tensor,
     cache: sf.KVCache,
-    output: torch.Tensor,
+    *,
+    scale: float,
+    softcap: float | None,
+    group_slopes: torch.Tensor | None,
+    sink_keys: torch.Tensor | None,
+    sink_values: torch.Tensor | None,
+    sink_logits: torch.Tensor | None,
+    out: torch.Tensor,
 ) -> None:
+    """`plan` and `group_slopes` cover all the group's heads, and the rest this rank's."""
     group = get_dcp_group()
-    num_ranks, rank = group.world_size, group.rank_in_group
-    num_tokens, num_heads, value_dim = output.shape
+    size, rank = group.world_size, group.rank_in_group
+    num_tokens, num_heads, value_dim = out.shape
 
-    if layer.alibi_slopes is not None and layer.group_slopes is None:
-        layer.group_slopes = group.all_gather(layer.alibi_slopes, dim=0)
     # Sinks count once: a head's logit joins its owner's partial, and sink rows the first rank's.
-    sink_logits = None
-    if layer.sinks is not None:
-        sink_logits = torch.full((num_ranks, num_heads), -torch.inf, dtype=torch.float32)
-        sink_logits[rank] = layer.sinks
-        sink_logits = sink_logits.flatten()
+    group_logits = None
+    if sink_logits is not None:
+        group_logits = torch.full((size, num_heads), -torch.inf, dtype=torch.float32)
+        group_logits[rank] = sink_logits
+        group_logits = group_logits.flatten()
 
     # Heads come first and each row ends with its LSE, so that one exchange moves everything.
-    sent = torch.empty(num_ranks * num_heads, num_tokens, value_dim + 1, dtype=torch.float32)
+    sent = torch.empty(size * num_heads, num_tokens, value_dim + 1, dtype=torch.float32)
     lse: torch.Tensor
-    _, lse = step.plans.get(step, cache, num_ranks * num_heads, layer.window).run(
+    _, lse = plan.run(
         group.all_gather(query.contiguous(), dim=1),
         cache,
-        scale=layer.scale,
-        softcap=layer.softcap,
-        alibi_slopes=layer.group_slopes,
-        sink_keys=layer.sink_keys if rank == 0 else None,
-        sink_values=layer.sink_values if rank == 0 else None,
-        sink_logits=sink_logits,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=group_slopes,
+        sink_keys=sink_keys if rank == 0 else None,
+        sink_values=sink_values if rank == 0 else None,
+        sink_logits=group_logits,
         out=sent[..., :-1].transpose(0, 1),
         return_lse=True,
     )
@@ -56,6 +64,6 @@ def attend_across_ranks(
 
     received = torch.empty_like(sent)
     torch.distributed.all_to_all_single(received, sent, group=group.device_group)
-    partials = received.unflatten(0, (num_ranks, num_heads))
+    partials = received.unflatten(0, (size, num_heads))
     outs, lses = partials[..., :-1], partials[..., -1].contiguous()
-    sf.merge(list(outs), list(lses), out=output.transpose(0, 1))
+    sf.merge(list(outs), list(lses), out=out.transpose(0, 1))

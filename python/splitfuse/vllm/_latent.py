@@ -5,7 +5,7 @@ from typing import Any
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from splitfuse.vllm._support import log_hand_back
+from splitfuse.vllm._log import log_hand_back
 
 
 def __getattr__(name: str) -> Any:

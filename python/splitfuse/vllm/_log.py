@@ -1,6 +1,31 @@
-"""The plug-in's logger."""
+"""What the plug-in tells the user: its log lines and its refusals."""
+
+from typing import NoReturn
 
 from vllm.logger import init_logger
 
 # vLLM prints the records of its own loggers only.
 logger = init_logger("vllm.splitfuse")
+
+_OFF_SWITCH = ". (SPLITFUSE_VLLM=0 turns splitfuse off.)"
+
+
+def log_staying_off(reason: str) -> None:
+    logger.warning_once("splitfuse leaves attention to vLLM's own backend: %s.", reason)
+
+
+def log_hand_back(what: str) -> None:
+    logger.warning_once("splitfuse hands %s back to vLLM's own backend.", what)
+
+
+def refuse(what: str, why: str) -> NoReturn:
+    raise ValueError(f"splitfuse cannot serve {what}: {why}{_OFF_SWITCH}")
+
+
+def refuse_after_hand_back(what: str, handed_back: str) -> NoReturn:
+    refuse(f"{what} together with {handed_back}", "neither it nor vLLM's own backend has both")
+
+
+def describe(error: Exception) -> str:
+    """On one line."""
+    return " ".join(f"{type(error).__name__}: {error}".removesuffix(_OFF_SWITCH).split())

@@ -1,29 +1,47 @@
 """The plug-in's environment variables, and the vLLM releases that it serves."""
 
 import os
+import re
 
-TESTED_RELEASES = ("0.32", "0.35")
+OLDEST_RELEASE = (0, 32)
 # Values that the plug-in adds to --kv-cache-dtype, and what they store.
 OWN_CACHE_TYPES = {"splitfuse_bfloat16": "bfloat16", "splitfuse_float16": "float16"}
+CACHE_TYPES = ("auto", "bfloat16", "float16", "int8_per_token_head", *OWN_CACHE_TYPES)
 
 
-def reason_to_stay_off(vllm_version: str) -> str | None:
-    """Why the plug-in must not register itself with this vLLM, if it must not."""
-    mode = _choice("SPLITFUSE_VLLM", ("1", "0", "force"))
-    if mode == "0":
+def reason_to_stay_off() -> str | None:
+    """Why the plug-in must leave this vLLM untouched, if it must."""
+    import vllm
+
+    if _mode() == "0":
         return "SPLITFUSE_VLLM is 0"
-    # The meaning of a backend's inputs changes between releases, not always with their names.
-    if mode != "force" and ".".join(vllm_version.split(".")[:2]) not in TESTED_RELEASES:
+    if release_is_before(OLDEST_RELEASE) and not forced():
         return (
-            f"it is tested with vLLM {' and '.join(TESTED_RELEASES)}, and this is {vllm_version} "
-            "(SPLITFUSE_VLLM=force uses it all the same)"
+            f"it needs vLLM {'.'.join(map(str, OLDEST_RELEASE))} or later, and this is "
+            f"{vllm.__version__} (SPLITFUSE_VLLM=force tries it all the same)"
         )
     return None
+
+
+def release_is_before(release: tuple[int, int]) -> bool:
+    """A build with no number counts as a new one."""
+    import vllm
+
+    number = re.match(r"(\d+)\.(\d+)", vllm.__version__)
+    return number is not None and (int(number[1]), int(number[2])) < release
+
+
+def forced() -> bool:
+    return _mode() == "force"
 
 
 def share_prefixes() -> bool:
     """Whether blocks that requests share through the prefix cache are read once for all."""
     return _choice("SPLITFUSE_VLLM_SHARE_PREFIXES", ("0", "1")) == "1"
+
+
+def _mode() -> str:
+    return _choice("SPLITFUSE_VLLM", ("1", "0", "force"))
 
 
 def _choice(variable: str, allowed: tuple[str, ...]) -> str:

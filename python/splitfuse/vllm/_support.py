@@ -1,30 +1,44 @@
 """What splitfuse serves, what it hands back to vLLM's own backend, and what neither can serve."""
 
-from typing import NoReturn
+import inspect
+from typing import Any
 
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionType
 
-from splitfuse.vllm._log import logger
-from splitfuse.vllm._settings import OWN_CACHE_TYPES
+from splitfuse.vllm._log import refuse, refuse_after_hand_back
+from splitfuse.vllm._needs import IMAGE_SPANS, REFERENCE_WINDOWS, is_model_type, needs
+from splitfuse.vllm._settings import CACHE_TYPES
 
-CACHE_TYPES = ("auto", "bfloat16", "float16", "int8_per_token_head", *OWN_CACHE_TYPES)
 _STOCK_CACHE_TYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
+_LAYER_OPTIONS = (
+    "num_heads",
+    "head_size",
+    "scale",
+    "num_kv_heads",
+    "alibi_slopes",
+    "sliding_window",
+    "kv_cache_dtype",
+    "logits_soft_cap",
+    "attn_type",
+    "kv_sharing_target_layer_name",
+    "sinks",
+)
 
 
-def refuse(what: str, why: str) -> NoReturn:
-    raise ValueError(
-        f"splitfuse cannot serve {what}: {why}. (SPLITFUSE_VLLM=0 turns splitfuse off.)"
-    )
-
-
-def refuse_after_hand_back(what: str, handed_back: str) -> NoReturn:
-    refuse(f"{what} together with {handed_back}", "neither it nor vLLM's own backend has both")
-
-
-def log_hand_back(what: str) -> None:
-    logger.warning_once("splitfuse hands %s back to vLLM's own backend.", what)
+def check_options(given: inspect.BoundArguments) -> None:
+    """Refuses an option that a later vLLM's own backend takes, and that we would drop."""
+    options: dict[str, Any] = {}
+    for name, value in given.arguments.items():
+        parameter = given.signature.parameters[name]
+        if parameter.kind is parameter.VAR_KEYWORD:
+            options |= value
+        elif parameter.kind is not parameter.VAR_POSITIONAL and value is not parameter.default:
+            options[name] = value
+    for name, value in options.items():
+        if name not in _LAYER_OPTIONS and value is not None:
+            refuse(f"the layer option {name}", "it does not know what the option does")
 
 
 def check_layer(config: VllmConfig, cache_type: str, attn_type: str) -> str | None:
@@ -35,8 +49,8 @@ def check_layer(config: VllmConfig, cache_type: str, attn_type: str) -> str | No
     if cache_type not in CACHE_TYPES + _STOCK_CACHE_TYPES:
         allowed = ", ".join(CACHE_TYPES + _STOCK_CACHE_TYPES)
         refuse(f"--kv-cache-dtype {cache_type}", f"it must be one of {allowed}")
-    if config.model_config.rswa_window is not None:
-        refuse("reference sliding windows (R-SWA)", "no CPU backend hides their evicted blocks")
+    if REFERENCE_WINDOWS in needs(config):
+        refuse(REFERENCE_WINDOWS, "no CPU backend hides their evicted blocks")
     if envs.VLLM_BATCH_INVARIANT:
         refuse(
             "VLLM_BATCH_INVARIANT",
@@ -45,10 +59,13 @@ def check_layer(config: VllmConfig, cache_type: str, attn_type: str) -> str | No
     if config.parallel_config.decode_context_parallel_size > 1:
         _check_context_parallel(config, attn_type)
 
+    if attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
+        return None  # Every reason to go back is about the cache, and these have none.
     handed_back = _reason_to_hand_back(config, cache_type)
-    weights = str(config.model_config.dtype).removeprefix("torch.")
-    if handed_back and cache_type not in ("auto", weights, *_STOCK_CACHE_TYPES):
+    if handed_back and not (cache_type in _STOCK_CACHE_TYPES or is_model_type(config, cache_type)):
         refuse_after_hand_back(f"--kv-cache-dtype {cache_type}", handed_back)
+    if handed_back and IMAGE_SPANS in needs(config):
+        refuse_after_hand_back(f"{IMAGE_SPANS} (--language-model-only has none)", handed_back)
     return handed_back
 
 
@@ -58,11 +75,6 @@ def _reason_to_hand_back(config: VllmConfig, cache_type: str) -> str | None:
     if config.kv_transfer_config is not None:
         # Peers and stores take a block of CPU_ATTN to be in the stock backend's order.
         return "attention under a KV connector"
-    if config.model_config.is_mm_prefix_lm:
-        return (
-            "attention over image spans (which vLLM's CPU backend takes as causal; "
-            "--language-model-only has none)"
-        )
     return None
 
 
