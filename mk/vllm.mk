@@ -1,6 +1,6 @@
-# The vLLM plug-in, tested on each release that it serves, with one wheel of splitfuse.
+# The vLLM plug-in, tested on several releases, with one wheel of splitfuse.
 
-.PHONY: test-vllm test-vllm-all vllm-environments
+.PHONY: test-vllm test-vllm-all test-vllm-releases vllm-wheel vllm-environments
 
 VLLM_DIR := $(CURDIR)/build/vllm
 VLLM_INSTALL = $(UV) pip install --quiet -p $(@D)
@@ -16,23 +16,30 @@ $(VLLM_DIR)/0.32/.ready: mk/vllm.mk | $(UV)
 	@touch $@
 
 # The official wheel has no CPU kernels. It runs on plain PyTorch and Triton's interpreter.
-$(VLLM_DIR)/0.35/.ready: mk/vllm.mk | $(UV)
+VLLM_PACKAGES_0.33 := vllm==0.33.0 transformers==5.20.2
+VLLM_PACKAGES_0.34 := vllm==0.34.0 transformers==5.22.2
+VLLM_PACKAGES_0.35 := vllm==0.35.0 transformers==5.25.1
+$(VLLM_DIR)/%/.ready: mk/vllm.mk | $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) $(@D)
-	$(VLLM_INSTALL) vllm==0.35.0 transformers==5.25.1 $(VLLM_TEST_TOOLS)
+	$(VLLM_INSTALL) $(or $(VLLM_PACKAGES_$*),'vllm==$*.*') $(VLLM_TEST_TOOLS)
 	@touch $@
 
-vllm-environments: $(VLLM_DIR)/0.32/.ready $(VLLM_DIR)/0.35/.ready | toolchain $(UV)
+vllm-wheel: | toolchain $(UV)
 	$(UV) build --quiet --wheel --clear --python $(PYTHON) -C build-dir=$(VLLM_DIR)/cmake -o $(VLLM_DIR)/wheel
-	for release in 0.32 0.35; do \
-		$(UV) pip install --quiet --reinstall --no-deps -p $(VLLM_DIR)/$$release $(VLLM_DIR)/wheel/*.whl || exit; \
-	done
+
+# $(call vllm_install_wheel,RELEASE)
+vllm_install_wheel = $(UV) pip install --quiet --reinstall --no-deps -p $(VLLM_DIR)/$(1) $(VLLM_DIR)/wheel/*.whl
+
+vllm-environments: $(VLLM_DIR)/0.32/.ready $(VLLM_DIR)/0.35/.ready vllm-wheel
+	$(call vllm_install_wheel,0.32)
+	$(call vllm_install_wheel,0.35)
 
 # $(call vllm_pytest,RELEASE)
 vllm_pytest = PYTHONDONTWRITEBYTECODE= VLLM_CACHE_ROOT=$(VLLM_DIR)/$(1)/cache \
 	$(VLLM_DIR)/$(1)/bin/python -m pytest -q -p no:cacheprovider --disable-warnings \
 	--basetemp=$(VLLM_DIR)/$(1)/tmp $(VLLM_SELECTION) tests/vllm
 
-test-vllm: VLLM_SELECTION := -m 'not extended'
+test-vllm test-vllm-releases: VLLM_SELECTION := -m 'not extended'
 test-vllm: ## The vLLM plug-in in real engines and servers (two more environments, 12 GB)
 test-vllm-all: ## The same, and the slow ones: more runs on two ranks, compilation, other models
 
@@ -42,3 +49,12 @@ test-vllm test-vllm-all: vllm-environments
 	@$(call vllm_pytest,0.32) > $(VLLM_DIR)/0.32.log 2>&1 & \
 	$(call vllm_pytest,0.35); newer=$$?; \
 	wait $$!; older=$$?; cat $(VLLM_DIR)/0.32.log; exit $$((newer || older))
+
+# Any release on PyPI can be named: make test-vllm-releases VLLM_RELEASES=0.36
+VLLM_RELEASES ?= 0.33 0.34
+test-vllm-releases: ## The tests of test-vllm on the releases in VLLM_RELEASES (6 GB each)
+test-vllm-releases: $(VLLM_RELEASES:%=$(VLLM_DIR)/%/.ready) vllm-wheel
+	@for release in $(VLLM_RELEASES); do \
+		echo "vLLM $$release:"; \
+		$(call vllm_install_wheel,$$release) && $(call vllm_pytest,$$release) || exit; \
+	done
