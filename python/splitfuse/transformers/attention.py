@@ -8,7 +8,7 @@ import splitfuse as sf
 from splitfuse.transformers import batching, packed, selection
 from splitfuse.transformers.deferred import resolve
 from splitfuse.transformers.keywords import Keywords, read_keywords
-from splitfuse.transformers.masks import StepMask
+from splitfuse.transformers.masks import StepMask, none_means_all_keys
 from splitfuse.transformers.pages import Stored, stored_in_pages
 from splitfuse.transformers.patterns import Pattern
 from splitfuse.transformers.tensors import by_token, of_one_type, rows
@@ -31,6 +31,8 @@ def attend(
         batching.require_plain_layer(module, attention_mask, keywords, kwargs)
         return batching.attend(module.layer_idx, query, key, value, keywords, kwargs), None
 
+    if attention_mask is None and none_means_all_keys(module):
+        keywords = keywords._replace(causal=False, callers_window=None)
     num_requests, _, kv_len, _ = key.shape
     if query.shape[0] != num_requests:  # Learned queries are the same for the whole batch.
         query = query.expand(num_requests, -1, -1, -1)
@@ -68,15 +70,17 @@ def attend(
 
 def _require_own_history(module: Any, stored: Stored, mask: Any, keywords: Keywords) -> None:
     """Refuses keys of a `PagedCache` that cannot be the ones which the model means."""
-    is_appended = stored.step.start < stored.step.end
-    if is_appended and not keywords.causal and stored.step.start > 0:
-        config = getattr(module, "config", None)
-        if getattr(config, "is_encoder_decoder", False):
-            raise ValueError(
-                "self attention and cross attention were given the same PagedCache; pass "
-                "EncoderDecoderCache(PagedCache(config), PagedCache(config))"
-            )
-    if is_appended and isinstance(mask, StepMask) and mask.keys_end != stored.length:
+    if stored.step.start == stored.step.end:
+        return
+    is_stock = isinstance(mask, StepMask)
+    sees_all = mask.is_bidirectional if is_stock else mask is None and not keywords.causal
+    config = getattr(module, "config", None) if sees_all else None
+    if stored.step.start > 0 and getattr(config, "is_encoder_decoder", False):
+        raise ValueError(
+            "self attention and cross attention were given the same PagedCache; pass "
+            "EncoderDecoderCache(PagedCache(config), PagedCache(config))"
+        )
+    if is_stock and mask.keys_end != stored.length:
         raise ValueError(
             f"this layer of PagedCache has {stored.length} tokens and others have {mask.keys_end}, "
             "as happens when a forward pass stops half way; call the cache's reset"

@@ -21,6 +21,7 @@ _logger = logging.get_logger(f"transformers.{__name__}")
 @dataclass
 class _Step:
     read_index: list[torch.Tensor]  # The tensors are reused, but each step makes a new list.
+    stored_layers: set[int] = field(default_factory=set)
     plans: dict[tuple[Any, ...], sf.Plan] = field(default_factory=dict)
 
 
@@ -83,6 +84,12 @@ def attend(
     step = _steps.get(host_cache)
     if step is None or step.read_index is not kwargs["read_index"]:
         step = _steps[host_cache] = _Step(kwargs["read_index"])
+    if layer_idx in step.stored_layers:
+        raise ValueError(
+            f"layer {layer_idx} attends twice in a step but has one cache, which splitfuse cannot "
+            "follow in generate_batch; use generate"
+        )
+    step.stored_layers.add(layer_idx)
     kind = (allocator.index, q.shape[1], keywords.causal, window)
     plan = step.plans.get(kind)
     if plan is None:

@@ -58,20 +58,22 @@ class PagedLayer(DynamicLayer):
             pages = self.pages = pages.grown(table.num_pages)
         if table.page_copies is not None:
             pages.cache.copy_pages(*table.page_copies)
-        new_states = of_one_type(by_token(key_states), by_token(value_states))
-        pages.cache.write(*new_states, table.new_slots)
+        # A layer of latents may have no values, but pages always do.
+        values = value_states if self._value_dim > 0 else key_states[..., :1]
+        pages.cache.write(*of_one_type(by_token(key_states), by_token(values)), table.new_slots)
         self.table = table
         return self._stand_ins(pages, table.step, key_states.dtype, value_states.dtype)
 
     def _allocate(self, keys: torch.Tensor, values: torch.Tensor) -> Pages:
-        if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or values.shape[-1] == 0:
+        if keys.ndim != 4 or keys.shape[:3] != values.shape[:3]:
             raise ValueError(
                 "PagedCache holds keys and values of [batch, heads, tokens, dim], but this model "
                 f"stores {list(keys.shape)} and {list(values.shape)}; use its default cache"
             )
         PagedLayer.lazy_initialization(self, keys, values)
         shape = (1, keys.shape[1], self.table.page_size, keys.shape[3])
-        return Pages.allocate(shape, values.shape[3], self._stored_type or keys.dtype)
+        self._value_dim = values.shape[3]
+        return Pages.allocate(shape, max(1, self._value_dim), self._stored_type or keys.dtype)
 
     def _stand_ins(
         self, pages: Pages, step: Step, key_type: torch.dtype, value_type: torch.dtype
@@ -81,7 +83,7 @@ class PagedLayer(DynamicLayer):
         shape = (len(step.page_table), pages.num_heads, step.end - step.first_slot)
         return (
             PagedStates((*shape, pages.head_dim), key_type, stored, _KEYS),
-            PagedStates((*shape, pages.value_dim), value_type, stored, _VALUES),
+            PagedStates((*shape, self._value_dim), value_type, stored, _VALUES),
         )
 
     # ---- `keys` and `values`, which a caller may read, change in place or replace ----
@@ -273,7 +275,7 @@ def _stock_class(paged: type) -> type:
 
 
 def _num_tokens(states: torch.Tensor | None) -> int:
-    return 0 if states is None or states.numel() == 0 else states.shape[-2]
+    return 0 if states is None or states.ndim < 4 else states.shape[-2]
 
 
 def _is_unchanged(shown: torch.Tensor | None, held: torch.Tensor | None) -> bool:

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,6 +11,25 @@ from transformers import masking_utils as stock
 from splitfuse.transformers import mask_functions
 from splitfuse.transformers.deferred import Deferred
 from splitfuse.transformers.patterns import Pattern
+
+# The configurations, by id, of models to which we gave no mask because all keys are seen.
+_unmasked: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def none_means_all_keys(module: Any) -> bool:
+    """Whether this layer's model asks us for its masks, so that getting none is no accident.
+
+    Its `is_causal` then counts for nothing, as in eager attention. Some encoders have it wrong.
+    """
+    return id(getattr(module, "config", None)) in _unmasked
+
+
+def _note_unmasked(config: Any) -> None:
+    """With its parts, since a model may hand one mask to layers of all of them."""
+    if config is not None and id(config) not in _unmasked:
+        _unmasked[id(config)] = config
+        for name in getattr(config, "sub_configs", ()):
+            _note_unmasked(getattr(config, name, None))
 
 
 class StepMask(Deferred):
@@ -43,6 +63,7 @@ class StepMask(Deferred):
             and attention_mask is None
             and mask_function is stock.bidirectional_mask_function
         ):
+            _note_unmasked(options.get("config"))
             return None
         request = options | {
             "batch_size": batch_size,
@@ -54,10 +75,25 @@ class StepMask(Deferred):
             "attention_mask": attention_mask,
             "allow_is_causal_skip": False,
         }
-        return StepMask((batch_size, 1, q_length, kv_length), dtype, request)
+        mask = StepMask((batch_size, 1, q_length, kv_length), dtype, request)
+        # vmap cannot run inside the operation that wakes a deferred tensor. The functions that we
+        # recognise do without it, and any other is evaluated now.
+        if request.get("use_vmap") and mask.pattern.mask is None:
+            request["use_vmap"] = False
+        return mask
 
     def compute(self) -> torch.Tensor:
-        return stock.eager_mask(**self.request, dtype=self.dtype)
+        return torch.where(
+            self._seen, torch.zeros((), dtype=self.dtype), torch.finfo(self.dtype).min
+        )
+
+    @cached_property
+    def _seen(self) -> torch.Tensor:
+        return stock.sdpa_mask(**self.request)
+
+    @property
+    def is_bidirectional(self) -> bool:
+        return self.request["mask_function"] is stock.bidirectional_mask_function
 
     @cached_property
     def pattern(self) -> Pattern:
@@ -80,7 +116,7 @@ class StepMask(Deferred):
         ranges = mask_functions.as_ranges(function, queries) if queries.size else None
         if ranges is not None:
             return pattern.within(ranges.shifted(-first))
-        return Pattern(num_requests, q_len, kv_len, mask=stock.sdpa_mask(**request))
+        return Pattern(num_requests, q_len, kv_len, mask=self._seen)
 
     @cached_property
     def is_plain_in_each_sequence(self) -> bool:

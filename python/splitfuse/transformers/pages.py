@@ -18,7 +18,6 @@ class Pages:
         self.arrays = arrays
         self.cache = sf.KVCache.wrap(**arrays)
         self.num_pages, self.num_heads, _, self.head_dim = arrays["keys"].shape
-        self.value_dim = arrays["values"].shape[-1]
 
     @staticmethod
     def allocate(shape: tuple[int, int, int, int], value_dim: int, dtype: torch.dtype) -> "Pages":
@@ -100,6 +99,8 @@ class PagedStates(Deferred):
         self.stored, self.side = stored, side
 
     def compute(self) -> torch.Tensor:
+        if self.numel() == 0:
+            return torch.empty(self.shape, dtype=self.dtype)
         return self.stored.gather(self.side, self.dtype)
 
 

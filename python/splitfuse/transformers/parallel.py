@@ -28,7 +28,7 @@ import splitfuse as sf
 from splitfuse.distributed import CommunicationError, Grid, ParallelPlan, TorchCommunicator
 from splitfuse.transformers.cache import CACHE_KEYWORD
 from splitfuse.transformers.keywords import read_keywords
-from splitfuse.transformers.masks import StepMask
+from splitfuse.transformers.masks import StepMask, none_means_all_keys
 from splitfuse.transformers.tensors import by_token, of_one_type
 
 __all__ = ["ShardedCache", "spread"]
@@ -299,7 +299,10 @@ def _attend(
     ):
         if name is not None and kwargs.get(name) is not None:
             raise ValueError(f"{name} of {title} cannot be spread over ranks")
-    if attention_mask is None:
+    pattern: tuple[bool, tuple[int, int] | None]
+    if attention_mask is None and none_means_all_keys(module):
+        pattern = (False, None)
+    elif attention_mask is None:
         pattern = (keywords.causal, keywords.callers_window)
     elif (
         isinstance(attention_mask, StepMask)

@@ -92,7 +92,9 @@ def _admit_our_name() -> None:
 
     @wraps(stock)
     def switch(self: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        if model.config._attn_implementation != NAME:
+        if model.config._attn_implementation == NAME:
+            support.require_batchable(model)
+        else:
             stock(self, model, *args, **kwargs)
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch

@@ -7,7 +7,7 @@ from functools import cache
 from types import CodeType
 from typing import Any
 
-import torch
+from transformers import PreTrainedModel
 
 
 def methods(layer: type) -> list[CodeType]:
@@ -45,7 +45,7 @@ def calls_attention_function(layer: type) -> bool:
 
 
 def _bases(layer: type) -> list[type]:
-    return [base for base in layer.__mro__ if base not in (torch.nn.Module, object)]
+    return [base for base in layer.__mro__ if base not in PreTrainedModel.__mro__]
 
 
 def _globals(layer: type) -> list[tuple[str, Any]]:

@@ -4,12 +4,15 @@ import inspect
 import warnings
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from transformers import PreTrainedModel
 
 from splitfuse.transformers.attention import NAME
 from splitfuse.transformers.sources import calls_attention_function
+
+_batchable: WeakSet[PreTrainedModel] = WeakSet()
 
 
 def explain_missing_classes(file: Any) -> None:
@@ -41,6 +44,42 @@ def warn_if_unused(model: PreTrainedModel) -> None:
             "attention from Transformers' AttentionInterface, so the model's own code runs",
             stacklevel=3,
         )
+
+
+def require_batchable(model: PreTrainedModel) -> None:
+    """`generate_batch` lays requests end to end, and never asks whether a model can take that."""
+    if model in _batchable:
+        return
+    problem = _problem_with_packing(model.eval()) if _uses_us(model) else "has its own attention"
+    if problem is not None:
+        raise ValueError(
+            f"splitfuse cannot run {type(model).__name__} in generate_batch: the model {problem}; "
+            "use generate"
+        )
+    _batchable.add(model)
+
+
+@torch.no_grad()
+def _problem_with_packing(model: PreTrainedModel) -> str | None:
+    """Tries the model on a few tokens."""
+    ids, positions = torch.arange(3, 10)[None], torch.tensor([[0, 1, 2, 3, 0, 1, 2]])
+    bounds = torch.tensor([0, 4, 7], dtype=torch.int32)
+    alone = model(input_ids=ids[:, 4:]).logits.float()
+    rounding = max(1e-3, 16 * torch.finfo(model.dtype).eps) * alone.norm()
+
+    def differs(first: int, **keywords: Any) -> bool:
+        inputs = {"input_ids": ids[:, first:], "position_ids": positions[:, first:]}
+        return bool((model(**inputs, **keywords).logits[:, -3:] - alone).norm() > rounding)
+
+    if differs(4):
+        return "does not count position_ids from 0"
+    # A model that declares this is believed: quantised activations would fail the trial. With a
+    # cache, Transformers makes no mask from the positions, and so the bounds alone must do.
+    if not model.is_backend_compatible() and differs(
+        0, use_cache=True, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds
+    ):
+        return "does not keep requests apart by position_ids and cu_seq_lens_q"
+    return None
 
 
 def _uses_us(model: torch.nn.Module) -> bool:

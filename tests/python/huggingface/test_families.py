@@ -97,6 +97,7 @@ def test_cross_attention_and_position_bias(padding):
     assert_same_logits(logits("splitfuse"), logits("eager"))
 
 
+@pytest.mark.filterwarnings("ignore:splitfuse is not used")
 def test_a_model_with_attention_of_its_own_gets_the_eager_mask():
     mask = PADDINGS["ends"]
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from tiny_models import generate, tiny, tokens, using
 from transformers import ContinuousBatchingConfig, GenerationConfig
 from transformers.generation.continuous_batching import cache_allocators
@@ -54,3 +55,25 @@ def test_pages_of_an_unknown_kind_are_gathered(monkeypatch):
 def test_stock_attention_is_left_alone(plans):
     assert generate_batch(tiny("Llama"), "sdpa") == one_by_one(tiny("Llama"))
     assert not plans
+
+
+def test_a_models_own_mask_is_not_dropped():
+    results = using(tiny("Doge"), "splitfuse").generate_batch(
+        [tokens(length).tolist() for length in (21, 5, 13)],
+        GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1),
+        ContinuousBatchingConfig(page_size=4, num_blocks=128, max_batch_tokens=16),
+        progress_bar=False,
+    )
+    assert len(results) == 3
+    for result in results.values():
+        assert "DogeAttention has an attention mask of its own" in result.error
+
+
+@pytest.mark.filterwarnings("ignore:splitfuse is not used")
+@pytest.mark.parametrize("family", ["Bart", "Bloom", "Roberta"])
+def test_a_model_that_would_mix_requests_is_refused(family):
+    sizes = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = getattr(transformers, f"{family}Config")(**sizes, is_decoder=True, decoder_layers=1)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="splitfuse")
+    with pytest.raises(ValueError, match=f"cannot run {family}ForCausalLM in generate_batch"):
+        generate_batch(model, "splitfuse")

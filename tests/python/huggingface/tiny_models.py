@@ -53,11 +53,31 @@ _FAMILIES = {
 }
 FAMILIES = list(_FAMILIES)
 
+_INDEXED = _FAMILIES["DeepseekV3"] | {"index_topk": 4, "index_head_dim": 16, "index_n_heads": 8}
+# These choose for themselves which keys a query sees.
+_SELECTIVE_FAMILIES = {
+    "DeepseekV32": _INDEXED,
+    "GlmMoeDsa": _INDEXED,
+    "MiniMaxM3VLText": {
+        "head_dim": 16,
+        "rotary_dim": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_block_size": 4,
+        "index_topk_blocks": 2,
+        "dense_intermediate_size": 32,
+        "mlp_layer_types": ["dense", "dense"],
+        "sparse_attention_config": {"sparse_attention_freq": [1, 1]},
+    },
+    "Doge": {"keep_window_size": 4},
+}
+
 
 @cache
 def tiny(family, seed=0):
     torch.manual_seed(seed)
-    config = getattr(transformers, f"{family}Config")(**_SIZES | _FAMILIES[family])
+    options = _SIZES | (_FAMILIES | _SELECTIVE_FAMILIES)[family]
+    config = getattr(transformers, f"{family}Config")(**options)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
