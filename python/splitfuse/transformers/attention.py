@@ -80,7 +80,7 @@ def _require_own_history(module: Any, stored: Stored, mask: Any, keywords: Keywo
             "self attention and cross attention were given the same PagedCache; pass "
             "EncoderDecoderCache(PagedCache(config), PagedCache(config))"
         )
-    if is_stock and mask.keys_end != stored.length:
+    if is_stock and mask.keys_end > stored.length:  # The mask goes by an earlier layer.
         raise ValueError(
             f"this layer of PagedCache has {stored.length} tokens and others have {mask.keys_end}, "
             "as happens when a forward pass stops half way; call the cache's reset"

@@ -193,12 +193,12 @@ class PagedLayer(DynamicLayer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedLayer":
         layer = object.__new__(type(self))
-        vars(layer).update(copy.deepcopy(self._own_state(), memo), _lent=WeakSet())
+        layer.__dict__.update(copy.deepcopy(self._own_state(), memo), _lent=WeakSet())
         return layer
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Saves the tokens and not the pages, most of which were never written."""
-        state = self._own_state() | {"table": self._empty_table, "pages": None}
+        state: dict[str, Any] = self._own_state() | {"table": self._empty_table, "pages": None}
         tokens = None
         if self.pages is not None and self.table.rows:
             retained = self.table.retained
@@ -208,7 +208,7 @@ class PagedLayer(DynamicLayer):
 
     def __setstate__(self, saved: tuple[dict[str, Any], dict[str, torch.Tensor] | None]) -> None:
         state, tokens = saved
-        vars(self).update(state, _lent=WeakSet())
+        self.__dict__.update(state, _lent=WeakSet())
         if tokens is not None:
             table = self.table = self.table.extended(*tokens["keys"].shape[:2])
             self.pages = Pages.holding(tokens, table.step, table.num_pages, table.page_size)
@@ -251,7 +251,7 @@ def replacement(stock: Any, empty_table: PageTable, stored_type: torch.dtype | N
     """A paged layer with the settings of `stock`, which must be empty."""
     layer = _blank_layer(type(stock))
     ours = ("keys", "values", "cumulative_length")
-    vars(layer).update({name: value for name, value in vars(stock).items() if name not in ours})
+    layer.__dict__.update({name: value for name, value in vars(stock).items() if name not in ours})
     PagedLayer.__init__(layer, empty_table, stored_type)
     return layer
 

@@ -1,7 +1,7 @@
 """The mask function. It builds no mask: it recognises the pattern, once per step."""
 
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -85,6 +85,13 @@ class StepMask(Deferred):
     def compute(self) -> torch.Tensor:
         return torch.where(
             self._seen, torch.zeros((), dtype=self.dtype), torch.finfo(self.dtype).min
+        )
+
+    def logical_not(self) -> NoReturn:
+        """A model that calls this hides the keys that it should see, with eager attention too."""
+        raise ValueError(
+            "splitfuse cannot run this model: it takes the additive attention mask for a bool "
+            'one; use attn_implementation="sdpa"'
         )
 
     @cached_property

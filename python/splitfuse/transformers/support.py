@@ -63,21 +63,23 @@ def require_batchable(model: PreTrainedModel) -> None:
 def _problem_with_packing(model: PreTrainedModel) -> str | None:
     """Tries the model on a few tokens."""
     ids, positions = torch.arange(3, 10)[None], torch.tensor([[0, 1, 2, 3, 0, 1, 2]])
-    bounds = torch.tensor([0, 4, 7], dtype=torch.int32)
-    alone = model(input_ids=ids[:, 4:]).logits.float()
-    rounding = max(1e-3, 16 * torch.finfo(model.dtype).eps) * alone.norm()
 
-    def differs(first: int, **keywords: Any) -> bool:
-        inputs = {"input_ids": ids[:, first:], "position_ids": positions[:, first:]}
-        return bool((model(**inputs, **keywords).logits[:, -3:] - alone).norm() > rounding)
+    def last_logits(first: int, *bounds: int) -> torch.Tensor:
+        edges = torch.tensor(bounds, dtype=torch.int32)
+        # With a cache, Transformers makes no mask from the positions, so the bounds alone must do.
+        options = {"use_cache": True, "cu_seq_lens_q": edges, "cu_seq_lens_k": edges}
+        output = model(input_ids=ids[:, first:], position_ids=positions[:, first:], **options)
+        return output.logits[:, -3:].float()
 
-    if differs(4):
+    plain, alone = model(input_ids=ids[:, 4:]).logits.float(), last_logits(4, 0, 3)
+    rounding = max(1e-3, 16 * torch.finfo(model.dtype).eps) * plain.norm()
+    if (alone - plain).norm() > rounding:
         return "does not count position_ids from 0"
-    # A model that declares this is believed: quantised activations would fail the trial. With a
-    # cache, Transformers makes no mask from the positions, and so the bounds alone must do.
-    if not model.is_backend_compatible() and differs(
-        0, use_cache=True, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds
-    ):
+    together = last_logits(0, 0, 4, 7)
+    if torch.equal(together, last_logits(0, 0, 7)):
+        return "does not hand its keywords on to its attention"
+    # A model that declares this is believed, since quantised activations would fail the trial.
+    if not model.is_backend_compatible() and (together - plain).norm() > rounding:
         return "does not keep requests apart by position_ids and cu_seq_lens_q"
     return None
 

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+import torch
 import transformers
 
 SIZES = {"vocab_size": 97, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -60,3 +61,11 @@ def test_otherwise_nothing_is_said(family, attention):
         warnings.filterwarnings("error", ".*splitfuse")
         model = build(getattr(transformers, f"{family}Config")(**SIZES), attention)
     assert model.config._attn_implementation == attention
+
+
+def test_a_model_that_needs_a_bool_mask_is_refused():
+    config = transformers.NemotronAsrStreamingEncoderConfig(
+        hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
+    )
+    with pytest.raises(ValueError, match="takes the additive attention mask for a bool one"):
+        build(config).eval()(torch.randn(1, 64, config.num_mel_bins))
