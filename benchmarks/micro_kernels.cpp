@@ -10,38 +10,35 @@
 #include <vector>
 
 #include "core/buffer.hpp"
-#include "kernel/matrix.hpp"
-#include "kernel/streaming.hpp"
+#include "cpu/kernels/matrix.hpp"
+#include "cpu/kernels/streaming.hpp"
 #include "splitfuse/runtime.hpp"
 
-namespace splitfuse::SPLITFUSE_TARGET {
+namespace splitfuse::detail::SPLITFUSE_TARGET {
 
 constexpr int kDim = 128;
 constexpr int kKeys = kMaxTileKeys;
 
 /// A page of random keys and values, and a call that reads it.
 struct Inputs {
-  Inputs() : layout(kDim, kDim, kRowStep) {
+  explicit Inputs(int64_t scratch_bytes) {
     std::mt19937 random(0);
     std::normal_distribution<float> normal;
-    const int64_t plane_bytes = kKeys * kDim * sizeof(BFloat16);
-    numbers.reserve(2 * plane_bytes);
+    const int64_t array_bytes = kKeys * kDim * sizeof(BFloat16);
+    numbers.reserve(2 * array_bytes);
     std::generate_n(reinterpret_cast<BFloat16*>(numbers.data()), 2 * kKeys * kDim,
                     [&] { return BFloat16(normal(random)); });
     call.head_dim = call.value_dim = kDim;
     call.scale = 0.1F;
     call.q.dtype = DType::kBFloat16;
-    call.cache.keys = {.data = numbers.data(),
-                       .dtype = DType::kBFloat16,
-                       .dim = kDim,
-                       .row_stride = kDim * sizeof(BFloat16)};
+    call.cache.keys = {ConstView(numbers.data(), DType::kBFloat16, {1, 1, kKeys, kDim}),
+                       kBFloat16Format};
     call.cache.values = call.cache.keys;
-    call.cache.values.data += plane_bytes;
-    scratch.reserve(layout.num_bytes);
-    std::fill_n(scratch.data(), layout.num_bytes, std::byte{0});
+    call.cache.values.data += array_bytes;
+    scratch.reserve(scratch_bytes);
+    std::fill_n(scratch.data(), scratch_bytes, std::byte{0});
   }
 
-  ScratchLayout layout;
   Buffer numbers;
   Buffer scratch;
   Call call;
@@ -50,15 +47,15 @@ struct Inputs {
 
 enum class Stage { kPack, kScore, kAccumulate };
 
-}  // namespace splitfuse::SPLITFUSE_TARGET
+}  // namespace splitfuse::detail::SPLITFUSE_TARGET
 
 SPLITFUSE_TARGET_BEGIN
 
 template <class Kernel, int Rows, Stage Timed>
 void time_stage(benchmark::State& state) {
   using S = Shape<Rows>;
-  const Inputs inputs;
-  const Workspace work(inputs.layout, inputs.scratch.data());
+  const Inputs inputs(Workspace(kDim, kDim, kRowStep, Kernel::scratch_words).num_bytes);
+  const Workspace work(kDim, kDim, kRowStep, Kernel::scratch_words, inputs.scratch.data());
   const Segment segment{.source = &inputs.call.cache, .pages = &inputs.page, .keys = {0, kKeys}};
   Kernel kernel(inputs.call, work, Rows);
   Prefetcher prefetcher;
@@ -89,7 +86,7 @@ void time_stage(benchmark::State& state) {
 
 SPLITFUSE_TARGET_END
 
-namespace splitfuse::SPLITFUSE_TARGET {
+namespace splitfuse::detail::SPLITFUSE_TARGET {
 namespace {
 
 template <class Kernel, int Rows>
@@ -110,4 +107,4 @@ void add(const std::string& kernel) {
 }();
 
 }  // namespace
-}  // namespace splitfuse::SPLITFUSE_TARGET
+}  // namespace splitfuse::detail::SPLITFUSE_TARGET

@@ -1,58 +1,24 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(splitfuse
-  batch/checked_batch.cpp
-  batch/replay.cpp
-  batch/step.cpp
-  batch/visibility.cpp
-  cache/access.cpp
-  cache/convolution.cpp
-  cache/extension.cpp
-  cache/kv_cache.cpp
-  cache/ledger.cpp
-  cache/pool.cpp
-  cache/prefix_tree.cpp
-  cache/sequences.cpp
-  ceilings/ceilings.cpp
-  core/arrays.cpp
-  core/buffer.cpp
-  core/cpu_quota.cpp
-  core/dtype.cpp
-  core/stats.cpp
-  core/tasks.cpp
-  core/version.cpp
-  kernel/dispatch.cpp
-  parallel/grid.cpp
-  parallel/key_flows.cpp
-  parallel/layer_run.cpp
-  parallel/link.cpp
-  parallel/parallel_plan.cpp
-  parallel/parcel.cpp
-  parallel/pass.cpp
-  parallel/query_flow.cpp
-  parallel/rows.cpp
-  parallel/slot_transfer.cpp
-  parallel/split_convolution.cpp
-  parallel/step_layout.cpp
-  parallel/token_fetch.cpp
-  plan/arguments.cpp
-  plan/execute.cpp
-  plan/merge.cpp
-  plan/plan.cpp
-  plan/prefixes.cpp
-  plan/schedule.cpp
-  simd/cpu.cpp
-)
-add_library(splitfuse::splitfuse ALIAS splitfuse)
-target_compile_features(splitfuse PUBLIC cxx_std_20)
-target_compile_definitions(splitfuse PRIVATE SPLITFUSE_VERSION="${PROJECT_VERSION}")
-target_include_directories(splitfuse
-  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-  PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(splitfuse PRIVATE OpenMP::OpenMP_CXX)
-set_target_properties(splitfuse PROPERTIES POSITION_INDEPENDENT_CODE ON)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(routines|mpi)\\.cpp$")
+add_library(splitfuse_objects OBJECT ${sources})
+splitfuse_use_internals(splitfuse_objects)
+target_compile_definitions(splitfuse_objects PRIVATE SPLITFUSE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(splitfuse_objects PRIVATE OpenMP::OpenMP_CXX)
+splitfuse_compile_per_target(objects cpu/routines.cpp)
 
-splitfuse_add_per_target(splitfuse kernel/kernels.cpp)
+# The second keeps its internals where the first is shared. It is for the Python module.
+add_library(splitfuse)
+add_library(splitfuse_static STATIC EXCLUDE_FROM_ALL)
+foreach(library splitfuse splitfuse_static)
+  target_sources(${library} PRIVATE $<TARGET_OBJECTS:splitfuse_objects> ${objects})
+  target_compile_features(${library} PUBLIC cxx_std_20)
+  target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_link_libraries(${library} PRIVATE OpenMP::OpenMP_CXX)
+endforeach()
+add_library(splitfuse::splitfuse ALIAS splitfuse)
+splitfuse_export_only_the_api(splitfuse)
 
 if(SPLITFUSE_WITH_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
@@ -60,7 +26,7 @@ if(SPLITFUSE_WITH_MPI)
   find_package(Threads REQUIRED)
   add_library(splitfuse_mpi parallel/mpi.cpp)
   add_library(splitfuse::mpi ALIAS splitfuse_mpi)
-  target_include_directories(splitfuse_mpi PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  splitfuse_use_internals(splitfuse_mpi)
+  splitfuse_export_only_the_api(splitfuse_mpi)
   target_link_libraries(splitfuse_mpi PUBLIC splitfuse MPI::MPI_CXX PRIVATE Threads::Threads)
-  set_target_properties(splitfuse_mpi PROPERTIES POSITION_INDEPENDENT_CODE ON)
 endif()

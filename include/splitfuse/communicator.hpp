@@ -9,7 +9,7 @@
 
 namespace splitfuse {
 
-namespace parallel {
+namespace detail::parallel {
 class Link;
 }
 
@@ -52,7 +52,7 @@ class Communicator {
   virtual void wait(int channel) = 0;
 
  private:
-  friend class parallel::Link;
+  friend class detail::parallel::Link;
   struct State;
 
   int rank_;

@@ -56,9 +56,15 @@ struct WrapOptions {
   bool read_only = false;
   /// Kept alive as long as any copy of the cache.
   std::shared_ptr<const void> owner{};
+  /// The name of the rows' format, by default that of the arrays' type.
+  std::string_view dtype{};
 };
 
+class KVCache;
+namespace detail {
 struct CacheStorage;
+const CacheStorage& storage_of(const KVCache& cache);
+}  // namespace detail
 
 /// The keys and values of one layer, in pages. Slot s is row s % page_size of page s / page_size.
 /// A cache is a handle: copies share the pages. Slots and pages are int32 or int64 arrays.
@@ -67,6 +73,9 @@ class KVCache {
   /// Allocates zeroed pages of float32, bfloat16, float16 or int8.
   KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim, DType dtype,
           const CacheOptions& options = {});
+  /// The same by the name of a format.
+  KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
+          std::string_view dtype, const CacheOptions& options = {});
 
   /// Uses the caller's memory, at any strides with a contiguous last axis. Arrays without the page
   /// axis make a packed cache. `values` may be the first channels of `keys`.
@@ -92,15 +101,17 @@ class KVCache {
   void copy_slots(const ConstView& sources, const ConstView& targets);
 
   [[nodiscard]] const CacheGeometry& geometry() const;
+  /// The elements of the keys' arrays, and the name of their format.
   [[nodiscard]] DType dtype() const;
+  [[nodiscard]] std::string_view key_format() const;
   /// Bytes of keys, values and dynamic scales.
   [[nodiscard]] int64_t num_bytes() const;
 
  private:
-  explicit KVCache(std::shared_ptr<const CacheStorage> storage);
-  friend const CacheStorage& storage_of(const KVCache& cache);
+  explicit KVCache(std::shared_ptr<const detail::CacheStorage> storage);
+  friend const detail::CacheStorage& detail::storage_of(const KVCache& cache);
 
-  std::shared_ptr<const CacheStorage> storage_;
+  std::shared_ptr<const detail::CacheStorage> storage_;
 };
 
 }  // namespace splitfuse

@@ -36,7 +36,11 @@ struct SequencesOptions {
   int64_t state_interval = 128;
 };
 
-struct Ledger;
+class Sequences;
+namespace detail {
+struct PageOwners;
+PageOwners& owners_of(Sequences& sequences);
+}  // namespace detail
 
 /// Hands out the pages of every layer's cache, for callers that have no allocator of their own. It
 /// keeps only the books: the caller carries out each step and each copy, in the order given.
@@ -101,7 +105,7 @@ class Sequences {
   [[nodiscard]] int64_t num_free_state_rows() const;
 
  private:
-  friend Ledger& ledger_of(Sequences& sequences);
+  friend detail::PageOwners& detail::owners_of(Sequences& sequences);
   class State;
   std::unique_ptr<State> state_;
 };

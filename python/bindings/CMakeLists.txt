@@ -5,28 +5,11 @@ if(NOT nanobind_DIR)
 endif()
 find_package(nanobind CONFIG REQUIRED)
 
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+splitfuse_compile_per_target(probes ${PROJECT_SOURCE_DIR}/benchmarks/probes/loops.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS
-  arrays.cpp
-  batch.cpp
-  communicator.cpp
-  ceilings.cpp
-  convolution.cpp
-  frameworks.cpp
-  kv_cache.cpp
-  lists.cpp
-  merge.cpp
-  module.cpp
-  options.cpp
-  parallel_plan.cpp
-  pickling.cpp
-  plan.cpp
-  replay.cpp
-  runtime.cpp
-  sequences.cpp
-  step.cpp
-  torch_modes.cpp
-)
-target_link_libraries(_core PRIVATE splitfuse::splitfuse)
-# For pickling, the exit log and the benchmark's probes, which are not in the public headers.
-target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  ${sources} ${probes} ${PROJECT_SOURCE_DIR}/benchmarks/probes/measure.cpp)
+target_link_libraries(_core PRIVATE splitfuse_static)
+# For the table of options, pickling, the exit log and the probes, which are not public.
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/benchmarks)
 install(TARGETS _core LIBRARY DESTINATION splitfuse COMPONENT python EXCLUDE_FROM_ALL)

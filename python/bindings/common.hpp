@@ -11,7 +11,7 @@
 #include <cstdint>
 #include <utility>
 
-#include "splitfuse/error.hpp"
+#include "core/require.hpp"
 
 namespace splitfuse::python {
 

@@ -30,6 +30,12 @@ int64_t to_value_dim(std::optional<int64_t> value_dim, int64_t head_dim) {
   return value_dim ? in_range("value_dim", *value_dim, 1, limits::kMaxHeadDim) : head_dim;
 }
 
+/// The name of any format, or a dtype.
+std::string_view to_format(const char* name, nb::handle dtype) {
+  return nb::isinstance<nb::str>(dtype) ? nb::cast<std::string_view>(dtype)
+                                        : to_string(to_dtype(name, dtype));
+}
+
 Layout to_layout(std::string_view layout) {
   if (layout == "HND") return Layout::kHND;
   if (layout == "NHD") return Layout::kNHD;
@@ -42,11 +48,12 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                const NumbersArg& key_offset, const NumbersArg& value_offset) {
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
-  new (self) PyCache(KVCache(num_pages, page_size, num_kv_heads, head_dim, to_dtype("dtype", dtype),
-                             {.value_dim = to_value_dim(value_dim, head_dim),
-                              .values_in_keys = values_in_keys,
-                              .key_quantization = key_arrays.view(),
-                              .value_quantization = value_arrays.view()}));
+  new (self)
+      PyCache(KVCache(num_pages, page_size, num_kv_heads, head_dim, to_format("dtype", dtype),
+                      {.value_dim = to_value_dim(value_dim, head_dim),
+                       .values_in_keys = values_in_keys,
+                       .key_quantization = key_arrays.view(),
+                       .value_quantization = value_arrays.view()}));
 }
 
 PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
@@ -197,13 +204,12 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("head_dim", &size<&CacheGeometry::head_dim>)
       .def_prop_ro("value_dim", &size<&CacheGeometry::value_dim>)
       .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
-      .def_prop_ro("dtype", [](const PyCache& self) { return to_string(self.dtype()); })
+      .def_prop_ro("dtype", [](const PyCache& self) { return self.dtype(); })
       .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
       .def("__getstate__", &state_of_cache)
       .def("__setstate__", &restore_cache, "state"_a)
       .def("__repr__", [](const PyCache& self) {
-        return nb::str("KVCache({}, dtype={!r})")
-            .format(describe(self.geometry()), to_string(self.dtype()));
+        return nb::str("KVCache({}, dtype={!r})").format(describe(self.geometry()), self.dtype());
       });
 }
 

@@ -5,7 +5,7 @@
 namespace splitfuse::python {
 
 void bind_runtime(nb::module_& module);
-void bind_ceilings(nb::module_& module);
+void bind_probes(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_plan(nb::module_& module);
@@ -35,18 +35,12 @@ NB_MODULE(_core, module) {
   // A daemon thread may still hold a cache when the interpreter ends.
   nb::set_leak_warnings(false);
 
-  bind_runtime(module);
-  bind_ceilings(module);
-  bind_batch(module);
-  bind_kv_cache(module);
-  bind_plan(module);
-  bind_merge(module);
-  bind_step(module);
-  bind_sequences(module);
-  bind_replay(module);
-  bind_convolution(module);
-  bind_communicator(module);
-  bind_parallel_plan(module);
+  // In this order, so that signatures can name the classes before them.
+  for (const auto bind :
+       {bind_runtime, bind_probes, bind_batch, bind_kv_cache, bind_plan, bind_merge, bind_step,
+        bind_sequences, bind_replay, bind_convolution, bind_communicator, bind_parallel_plan}) {
+    bind(module);
+  }
 }
 
 }  // namespace splitfuse::python

@@ -24,18 +24,10 @@ Window to_window(nb::handle window) {
 }
 
 RunOptions RunKeywords::options(const View& lse_view) const {
-  return {.scale = scale,
-          .softcap = softcap,
-          .alibi_slopes = alibi_slopes.view(),
-          .sink_keys = sink_keys.view(),
-          .sink_values = sink_values.view(),
-          .sink_logits = sink_logits.view(),
-          .mask = mask.view(),
-          .bias = bias.view(),
-          .q_rope = q_rope.view(),
-          .new_keys = new_keys.view(),
-          .new_values = new_values.view(),
-          .lse = lse_view};
+  RunOptions all{.scale = scale, .softcap = softcap, .lse = lse_view};
+  for (size_t index = 0; index < arrays.size(); ++index)
+    all.*kRunArrays[index].member = arrays[index].view();
+  return all;
 }
 
 }  // namespace splitfuse::python

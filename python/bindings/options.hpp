@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "arrays.hpp"
-#include "splitfuse/options.hpp"
+#include "plan/run_arrays.hpp"
 
 namespace splitfuse::python {
 
@@ -30,15 +30,7 @@ Window to_window(nb::handle window);
 struct RunKeywords {
   std::optional<float> scale;
   std::optional<float> softcap;
-  Array alibi_slopes;
-  Array sink_keys;
-  Array sink_values;
-  Array sink_logits;
-  Array mask;
-  Array bias;
-  Array q_rope;
-  Array new_keys;
-  Array new_values;
+  std::array<Array, kRunArrays.size()> arrays;
   nb::handle out;
   nb::handle lse;
   nb::handle out_dtype;
@@ -59,44 +51,44 @@ struct RunKeywords {
   [[nodiscard]] RunOptions options(const View& lse_view) const;
 };
 
-/// Binds function(keywords, leading...). In Python the keywords of `Plan.run` follow the leading
-/// arguments, which `annotations` name; they must include `nb::kw_only`.
-/// The stub gets one overload for each value of `return_lse`.
-template <class Scope, class... Leading, class... Annotations>
-void def_with_run_keywords(Scope& scope, const char* name,
-                           nb::object (*function)(const RunKeywords&, Leading...),
-                           const Annotations&... annotations) {
+/// Numbers for each head may be a list.
+template <size_t kIndex>
+using RunArrayArg =
+    std::conditional_t<kRunArrays[kIndex].axes == RunArray::kPerHead, NumbersArg, ArrayArg>;
+inline Array to_array(const char* name, const NumbersArg& given) {
+  return Array::numbers(name, given);
+}
+inline Array to_array(const char* name, const ArrayArg& given) { return Array::input(name, given); }
+
+template <size_t... kIndex, class Scope, class... Leading, class... Annotations>
+void def_with_run_arrays(std::index_sequence<kIndex...> /*arrays*/, Scope& scope, const char* name,
+                         nb::object (*function)(const RunKeywords&, Leading...),
+                         const Annotations&... annotations) {
   scope.def(
       name,
       [function](Leading... leading, std::optional<float> scale, std::optional<float> softcap,
-                 const NumbersArg& alibi_slopes, const ArrayArg& sink_keys,
-                 const ArrayArg& sink_values, const NumbersArg& sink_logits, const ArrayArg& mask,
-                 const ArrayArg& bias, const ArrayArg& q_rope, const ArrayArg& new_keys,
-                 const ArrayArg& new_values, const SameArray& out, const SameArray& lse,
+                 const RunArrayArg<kIndex>&... arrays, const SameArray& out, const SameArray& lse,
                  const DTypeArg& out_dtype, bool return_lse) -> SameArray {
-        return function({.scale = scale,
-                         .softcap = softcap,
-                         .alibi_slopes = Array::numbers("alibi_slopes", alibi_slopes),
-                         .sink_keys = Array::input("sink_keys", sink_keys),
-                         .sink_values = Array::input("sink_values", sink_values),
-                         .sink_logits = Array::numbers("sink_logits", sink_logits),
-                         .mask = Array::input("mask", mask),
-                         .bias = Array::input("bias", bias),
-                         .q_rope = Array::input("q_rope", q_rope),
-                         .new_keys = Array::input("new_keys", new_keys),
-                         .new_values = Array::input("new_values", new_values),
-                         .out = out,
-                         .lse = lse,
-                         .out_dtype = out_dtype,
-                         .return_lse = return_lse},
+        return function({scale,
+                         softcap,
+                         {to_array(kRunArrays[kIndex].name, arrays)...},
+                         out,
+                         lse,
+                         out_dtype,
+                         return_lse},
                         leading...);
       },
       annotations..., "scale"_a = nb::none(), "softcap"_a = nb::none(),
-      "alibi_slopes"_a = nb::none(), "sink_keys"_a = nb::none(), "sink_values"_a = nb::none(),
-      "sink_logits"_a = nb::none(), "mask"_a = nb::none(), "bias"_a = nb::none(),
-      "q_rope"_a = nb::none(), "new_keys"_a = nb::none(), "new_values"_a = nb::none(),
-      "out"_a = nb::none(), "lse"_a = nb::none(), "out_dtype"_a = nb::none(),
-      "return_lse"_a = false);
+      (nb::arg(kRunArrays[kIndex].name) = nb::none())..., "out"_a = nb::none(),
+      "lse"_a = nb::none(), "out_dtype"_a = nb::none(), "return_lse"_a = false);
+}
+
+/// Takes (scope, name, function, annotations...), and binds function(keywords, leading...). In
+/// Python the keywords of `Plan.run` follow the leading arguments, which `annotations` name; they
+/// must include `nb::kw_only`. The stub gets one overload for each value of `return_lse`.
+template <class... Arguments>
+void def_with_run_keywords(Arguments&&... arguments) {
+  def_with_run_arrays(std::make_index_sequence<kRunArrays.size()>(), arguments...);
 }
 
 }  // namespace splitfuse::python

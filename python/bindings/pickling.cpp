@@ -84,11 +84,12 @@ View without_page_axis(View view) {
 nb::tuple state_of_cache(PyCache& cache) {
   const CacheStorage& pages = storage_of(cache.checked());
   const auto& sizes = pages.geometry;
-  const bool shares_scale = pages.values_in_keys && pages.value_scale.data == pages.key_scale.data;
+  const bool shares_scale =
+      pages.arrays.values_in_keys && pages.value_scale.data == pages.key_scale.data;
   return nb::make_tuple(
-      kStateVersion, to_string(cache.dtype()), cache.framework() == Framework::kTorch, sizes.packed,
+      kStateVersion, cache.dtype(), cache.framework() == Framework::kTorch, sizes.packed,
       sizes.value_dim, state_of_rows(pages.keys), state_of_rows(pages.rope),
-      state_of_rows(pages.values_in_keys ? ConstView() : pages.values),
+      state_of_rows(pages.arrays.values_in_keys ? ConstView() : pages.values),
       state_of_scales(pages.key_scale, pages.key_channels, sizes.num_kv_heads, sizes.head_dim),
       state_of_scales(shares_scale ? ConstView() : pages.value_scale, pages.value_channels,
                       sizes.num_kv_heads, sizes.value_dim));
@@ -102,17 +103,21 @@ void restore_cache(PyCache* self, const nb::tuple& state) {
                                                   Object, Object, Object, Object, Object>>(state);
   if (gives_tensors) nb::module_::import_("torch");
   const auto arrays = std::make_shared<Arrays>();
-  const auto rows = [&, dtype = parse_dtype(type), is_packed = packed](nb::handle array) {
-    const View view = arrays->restore(array, dtype);
+  const Format& format = find_format("dtype", type);
+  const auto rows = [&, is_packed = packed](nb::handle array) {
+    const View view = arrays->restore(array, format.element);
     return is_packed ? without_page_axis(view) : view;
   };
   const View key_rows = rows(keys);
   KVCache cache = KVCache::wrap(
-      key_rows, values.is_none() ? key_rows.slice(key_rows.rank - 1, 0, value_dim) : rows(values),
+      key_rows,
+      values.is_none() ? key_rows.slice(key_rows.rank - 1, 0, format.elements_of(value_dim))
+                       : rows(values),
       {.key_rope = rows(rope),
        .key_quantization = arrays->restore_scales(key_scales),
        .value_quantization = arrays->restore_scales(value_scales),
-       .owner = arrays});
+       .owner = arrays,
+       .dtype = type});
   new (self) PyCache(std::move(cache), {}, gives_tensors ? Framework::kTorch : Framework::kNumPy);
 }
 

@@ -3,8 +3,8 @@
 #include "splitfuse/sequences.hpp"
 
 #include "arrays.hpp"
-#include "cache/ledger.hpp"
 #include "pickling.hpp"
+#include "sequences/page_owners.hpp"
 
 namespace splitfuse::python {
 namespace {
@@ -52,7 +52,7 @@ int64_t find_prefix(const Sequences& self, const IndicesArg& prompt) {
 
 nb::tuple state_of(Sequences& self) {
   Archive archive;
-  archive(ledger_of(self));
+  archive(owners_of(self));
   return nb::make_tuple(kStateVersion, archive.written());
 }
 
@@ -61,7 +61,7 @@ void restore(Sequences* self, const nb::tuple& state) {
   const auto numbers = nb::cast<std::vector<int64_t>>(state[1]);
   Archive archive(numbers);
   Sequences restored(1, 1);
-  archive(ledger_of(restored));
+  archive(owners_of(restored));
   new (self) Sequences(std::move(restored));
 }
 

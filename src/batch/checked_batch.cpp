@@ -4,7 +4,6 @@
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
-#include "core/require.hpp"
 
 namespace splitfuse {
 namespace {
@@ -95,6 +94,66 @@ void take_own_page(int64_t number, const CacheGeometry& geometry, Request& reque
 
 }  // namespace
 
+Band Band::from(const Window& window) {
+  if (const auto size = window.size()) {
+    require(*size >= 1, "window is {}, but must show at least 1 key", *size);
+    return {std::min(*size - 1, kOpen), 0};
+  }
+  const Band band{std::clamp(window.left().value_or(kOpen), -kOpen, kOpen),
+                  std::clamp(window.right().value_or(kOpen), -kOpen, kOpen)};
+  require(band.left + band.right >= 0,
+          "window is ({}, {}), which shows no key: left + right must be at least 0", band.left,
+          band.right);
+  return band;
+}
+
+void detail::check_geometry(const CacheGeometry& geometry) {
+  require_range("num_pages", geometry.num_pages, 0, limits::kMaxPages);
+  require_range("page_size", geometry.page_size, 0, limits::kMaxPages);
+  require_range("num_kv_heads", geometry.num_kv_heads, 1, limits::kMaxHeads);
+  require_range("head_dim", geometry.head_dim, 1, limits::kMaxHeadDim);
+  require_range("value_dim", geometry.value_dim, 1, limits::kMaxHeadDim);
+  require(!geometry.packed || geometry.num_pages == 1, "num_pages is {}, but a packed cache has 1",
+          geometry.num_pages);
+}
+
+BatchRules detail::rules_for(const CacheGeometry& geometry, int64_t num_q_heads,
+                             const PlanOptions& options) {
+  check_geometry(geometry);
+  require_range("num_q_heads", num_q_heads, 1, limits::kMaxHeads);
+  require(num_q_heads % geometry.num_kv_heads == 0,
+          "num_q_heads ({}) must be a multiple of num_kv_heads ({})", num_q_heads,
+          geometry.num_kv_heads);
+  const auto bound = [](std::string_view name, std::optional<int64_t> given, int64_t limit) {
+    require_range(name, given.value_or(limit), 0, limit);
+    return given.value_or(limit);
+  };
+  return {.geometry = geometry,
+          .num_q_heads = num_q_heads,
+          .band = Band::from(options.window),
+          .needs_causal = options.window.size().has_value(),
+          .separate_new_kv = options.separate_new_kv,
+          .max_requests = bound("max_requests", options.max_requests, limits::kMaxRequests),
+          .max_tokens = bound("max_tokens", options.max_tokens, limits::kMaxTokens),
+          .max_kv_len = bound("max_kv_len", options.max_kv_len, limits::kMaxLength)};
+}
+
+void CausalFlags::assign(const Causal& causal, int64_t max_requests) {
+  const ConstView& view = causal.per_request;
+  per_request = static_cast<bool>(view);
+  if (!per_request) return flags.assign(1, causal.all ? 1 : 0);
+  require_shape("causal", view, "requests", {kAnySize});
+  require(view.shape[0] <= max_requests, "causal has {} flags, but max_requests is {}",
+          view.shape[0], max_requests);
+  const Indices numbers =
+      view.dtype == DType::kBool ? Indices() : Indices("causal", view, "requests", {kAnySize});
+  flags.resize(view.shape[0]);
+  for (int64_t number = 0; number < view.shape[0]; ++number) {
+    flags[number] = numbers ? static_cast<uint8_t>(numbers.checked(number, 0, 1))
+                            : static_cast<uint8_t>(view.data[number * view.strides[0]]);
+  }
+}
+
 int64_t Batch::num_tokens() const {
   const Indices lengths("q_lens", q_lens, "requests", {kAnySize});
   require_range("the length of q_lens", lengths.size(), 0, limits::kMaxRequests);
@@ -105,8 +164,10 @@ int64_t Batch::num_tokens() const {
   return total;
 }
 
-void CheckedBatch::assign(const Batch& batch, std::span<const uint8_t> causal,
-                          const BatchRules& rules) {
+void CheckedBatch::assign(const Batch& batch, const BatchRules& rules) {
+  require(!causal.per_request || std::ssize(causal.flags) == batch.num_requests(),
+          "causal has {} flags, but q_lens has {} requests", causal.flags.size(),
+          batch.num_requests());
   const Indices q_lens("q_lens", batch.q_lens, "requests", {kAnySize});
   const int64_t count = q_lens.size();
   require(count <= rules.max_requests, "q_lens has {} requests, but max_requests is {}", count,
@@ -135,7 +196,7 @@ void CheckedBatch::assign(const Batch& batch, std::span<const uint8_t> causal,
             rules.max_kv_len);
     require(!rules.separate_new_kv || q_len <= kv_len,
             "kv_lens[{}] is {}, but must count the request's {} new_keys", number, kv_len, q_len);
-    const bool is_causal = causal[causal.size() == 1 ? 0 : number] != 0;
+    const bool is_causal = causal.of(number);
     require(is_causal || !rules.needs_causal,
             "window is a size, which needs causal attention, but request {} is not causal: give "
             "the window as (left, right)",
@@ -169,6 +230,7 @@ void CheckedBatch::assign(const Batch& batch, std::span<const uint8_t> causal,
 
 void CheckedBatch::reserve(const BatchRules& rules) {
   const int64_t pages_each = rules.max_kv_len / std::max<int64_t>(rules.geometry.page_size, 1) + 2;
+  causal.flags.reserve(rules.max_requests + 1);
   requests.reserve(rules.max_requests);
   pages.reserve(checked_product("the plan's capacity", {rules.max_requests, pages_each}));
   nodes.reserve(rules.max_tokens);

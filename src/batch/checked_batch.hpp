@@ -1,14 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "batch/visibility.hpp"
 #include "splitfuse/batch.hpp"
 #include "splitfuse/kv_cache.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 struct Request {
   int32_t q_len = 0;
@@ -29,6 +28,7 @@ struct Request {
 /// What a batch is checked against.
 struct BatchRules {
   CacheGeometry geometry;
+  int64_t num_q_heads = 0;
   Band band;
   bool needs_causal = false;
   bool separate_new_kv = false;
@@ -37,8 +37,27 @@ struct BatchRules {
   int64_t max_kv_len = 0;
 };
 
+void check_geometry(const CacheGeometry& geometry);
+/// Checks the arguments of a plan.
+BatchRules rules_for(const CacheGeometry& geometry, int64_t num_q_heads,
+                     const PlanOptions& options);
+
+/// A copy of a `Causal`, which outlives the caller's flags.
+struct CausalFlags {
+  std::vector<uint8_t> flags;
+  bool per_request = false;
+
+  void assign(const Causal& causal, int64_t max_requests);
+  [[nodiscard]] bool of(int64_t request) const { return flags[per_request ? request : 0] != 0; }
+  [[nodiscard]] Causal view() const {
+    return per_request ? Causal(ConstView(flags.data(), DType::kBool, {std::ssize(flags)}))
+                       : Causal(of(0));
+  }
+};
+
 /// A private copy of a batch that has passed every check: kernels trust it.
 struct CheckedBatch {
+  CausalFlags causal;  ///< Set before `assign`.
   std::vector<Request> requests;
   std::vector<int32_t> pages;
   std::vector<DraftNode> nodes;
@@ -46,8 +65,7 @@ struct CheckedBatch {
   int64_t max_q_len = 0;
   int64_t max_kv_len = 0;  ///< Among the requests that have tokens.
 
-  /// `causal` has one flag for all requests, or one for each.
-  void assign(const Batch& batch, std::span<const uint8_t> causal, const BatchRules& rules);
+  void assign(const Batch& batch, const BatchRules& rules);
   /// Takes the memory for any batch within the rules.
   void reserve(const BatchRules& rules);
 
@@ -64,4 +82,4 @@ struct CheckedBatch {
   }
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

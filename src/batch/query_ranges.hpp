@@ -3,11 +3,10 @@
 #include <cstdint>
 
 #include "core/arrays.hpp"
-#include "core/require.hpp"
 #include "splitfuse/batch.hpp"
 #include "splitfuse/limits.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Where each request's new tokens lie, for work that reads no cache. Checked as it is read.
 class QueryRanges {
@@ -40,4 +39,4 @@ class QueryRanges {
   Indices q_starts_;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -9,7 +9,7 @@
 #include "splitfuse/options.hpp"
 #include "splitfuse/shard.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Local key indices [lo, hi).
 struct KeyRange {
@@ -84,4 +84,4 @@ inline bool sees_draft(const DraftNode& query, const DraftNode& key, Band band) 
          ahead <= band.right;
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -9,54 +9,23 @@
 
 #include "cache/storage.hpp"
 #include "core/arithmetic.hpp"
-#include "core/arrays.hpp"
-#include "core/buffer.hpp"
 #include "core/float_mode.hpp"
-#include "splitfuse/limits.hpp"
+#include "cpu/backend.hpp"
 
 namespace splitfuse {
 namespace {
 
 constexpr int64_t kVectorPadding = 32;
 
-/// The view as [pages, heads, page_size, dim].
-ConstView heads_first(ConstView view, Layout layout) {
-  if (view.rank == 3) {
-    view = {view.data,
-            view.dtype,
-            {1, view.shape[0], view.shape[1], view.shape[2]},
-            {0, view.strides[0], view.strides[1], view.strides[2]}};
-  }
-  if (layout == Layout::kNHD) {
-    std::swap(view.shape[1], view.shape[2]);
-    std::swap(view.strides[1], view.strides[2]);
-  }
-  return view;
-}
-
-/// Of [pages, heads, page_size] and an optional last axis. An axis of size 1 is broadcast.
-Plane plane_of(const ConstView& view) {
-  const auto stride = [&](int axis) {
-    return view.shape[axis] == 1 ? 0 : view.strides[axis] * size_of(view.dtype);
-  };
-  return {.data = view.data,
-          .dtype = view.dtype,
-          .dim = static_cast<int32_t>(view.rank == 4 ? view.shape[3] : 1),
-          .page_stride = stride(0),
-          .head_stride = stride(1),
-          .row_stride = stride(2)};
-}
-
-void require_cache_dtype(std::string_view name, DType dtype) {
-  require<TypeError>(is_float(dtype) || dtype == DType::kInt8,
-                     "{} is {}, but a cache must be float32, bfloat16, float16 or int8", name,
-                     dtype);
+int64_t channels_of(const ConstView& rows, const Format& format) {
+  return last_size(rows) * size_of(rows.dtype) / format.block_bytes * format.block_channels;
 }
 
 /// `other` is like `keys` but for its width.
-void require_companion(std::string_view name, const ConstView& other, const ConstView& keys) {
+void require_companion(std::string_view name, const ConstView& other, const ConstView& keys,
+                       const Format& format) {
   require_valid(name, other);
-  require_dtype(name, other, keys.dtype);
+  require_dtype(name, other, format.element);
   require(
       other.rank == keys.rank &&
           std::equal(keys.shape.begin(), keys.shape.begin() + keys.rank - 1, other.shape.begin()),
@@ -64,6 +33,9 @@ void require_companion(std::string_view name, const ConstView& other, const Cons
   require(last_size(other) >= 1, "{} has shape {}, but its last axis must not be empty", name,
           other);
   require_rows(name, other);
+  require(last_size(other) * size_of(other.dtype) % format.block_bytes == 0,
+          "{} has shape {}, but a row of {} is whole blocks of {} bytes", name, other, format.name,
+          format.block_bytes);
 }
 
 /// Broadcasts a static scale or offset to [heads, dim].
@@ -105,20 +77,20 @@ ChannelScales static_scales(const std::string& side, const Quantization& given, 
   return channels;
 }
 
-void use_channels(const ChannelScales& channels, int64_t first, int64_t stride, Plane& plane) {
+void use_channels(const ChannelScales& channels, int64_t first, int64_t stride, PagedRows& paged) {
   if (channels.scale.empty()) return;
-  plane.channel_scale = channels.scale.data() + first;
-  plane.channel_bias = channels.bias.data() + first;
-  plane.channel_stride = stride;
+  paged.channel_scale = channels.scale.data() + first;
+  paged.channel_bias = channels.bias.data() + first;
+  paged.channel_stride = stride;
 }
 
 /// Sets either `channels` or `dynamic` for the keys or the values of an int8 cache.
-void read_quantization(const std::string& side, const Quantization& given, DType dtype,
+void read_quantization(const std::string& side, const Quantization& given, const Format& format,
                        const CacheGeometry& geometry, int64_t dim, ChannelScales& channels,
                        ConstView& dynamic) {
-  if (dtype != DType::kInt8) {
+  if (!format.needs_scales) {
     require(!given.scale && !given.offset, "{}_{} is given, but the cache is {}, not int8", side,
-            given.scale ? "scale" : "offset", dtype);
+            given.scale ? "scale" : "offset", format.name);
     return;
   }
   require(static_cast<bool>(given.scale), "{}_scale is required for an int8 cache", side);
@@ -142,32 +114,33 @@ void read_quantization(const std::string& side, const Quantization& given, DType
 
 void attach_scales(const WrapOptions& options, CacheStorage& cache) {
   const CacheGeometry& geometry = cache.geometry;
-  KeySource& planes = cache.planes;
-  read_quantization("key", options.key_quantization, cache.keys.dtype, geometry, geometry.head_dim,
-                    cache.key_channels, cache.key_scale);
-  use_channels(cache.key_channels, 0, geometry.head_dim, planes.keys);
-  use_channels(cache.key_channels, planes.keys.dim, geometry.head_dim, planes.rope);
+  KeySource& arrays = cache.arrays;
+  read_quantization("key", options.key_quantization, *arrays.keys.format, geometry,
+                    geometry.head_dim, cache.key_channels, cache.key_scale);
+  use_channels(cache.key_channels, 0, geometry.head_dim, arrays.keys);
+  use_channels(cache.key_channels, arrays.keys.dim, geometry.head_dim, arrays.rope);
   const Quantization& values = options.value_quantization;
-  if (cache.values_in_keys && !values.scale && !values.offset) {
+  if (cache.arrays.values_in_keys && !values.scale && !values.offset) {
     cache.value_scale = cache.key_scale;
-    use_channels(cache.key_channels, 0, geometry.head_dim, planes.values);
+    use_channels(cache.key_channels, 0, geometry.head_dim, arrays.values);
   } else {
-    read_quantization("value", values, cache.keys.dtype, geometry, geometry.value_dim,
+    read_quantization("value", values, *arrays.values.format, geometry, geometry.value_dim,
                       cache.value_channels, cache.value_scale);
-    use_channels(cache.value_channels, 0, geometry.value_dim, planes.values);
+    use_channels(cache.value_channels, 0, geometry.value_dim, arrays.values);
   }
-  if (cache.key_scale) planes.key_scale = plane_of(cache.key_scale);
-  if (cache.value_scale) planes.value_scale = plane_of(cache.value_scale);
+  if (cache.key_scale) arrays.key_scale = {cache.key_scale, kFloat32Format};
+  if (cache.value_scale) arrays.value_scale = {cache.value_scale, kFloat32Format};
 }
 
 std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const ConstView& values,
                                                  const WrapOptions& options) {
   require_valid("keys", keys);
-  require_cache_dtype("keys", keys.dtype);
+  const Format& format = options.dtype.empty() ? find_format("keys", to_string(keys.dtype))
+                                               : find_format("dtype", options.dtype);
   require(keys.rank == 4 || keys.rank == 3,
           "keys has shape {}, but must have 4 axes, or 3 if it is packed", keys);
-  require_companion("keys", keys, keys);
-  require_companion("values", values, keys);
+  require_companion("keys", keys, keys, format);
+  require_companion("values", values, keys, format);
   require(options.layout == Layout::kHND || options.layout == Layout::kNHD,
           "layout is {}, but must be HND or NHD", static_cast<int>(options.layout));
 
@@ -175,35 +148,36 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
   cache->keys = heads_first(keys, options.layout);
   cache->values = heads_first(values, options.layout);
   if (options.key_rope) {
-    require_companion("key_rope", options.key_rope, keys);
+    require_companion("key_rope", options.key_rope, keys, format);
     cache->rope = heads_first(options.key_rope, options.layout);
   }
   cache->geometry = {.num_pages = cache->keys.shape[0],
                      .page_size = cache->keys.shape[2],
                      .num_kv_heads = cache->keys.shape[1],
-                     .head_dim = last_size(keys) + last_size(options.key_rope),
-                     .value_dim = last_size(values),
+                     .head_dim = channels_of(keys, format) + channels_of(options.key_rope, format),
+                     .value_dim = channels_of(values, format),
                      .packed = keys.rank == 3};
   check_geometry(cache->geometry);
 
-  KeySource& planes = cache->planes;
-  planes.keys = plane_of(cache->keys);
-  planes.values = plane_of(cache->values);
-  if (cache->rope) planes.rope = plane_of(cache->rope);
-  cache->values_in_keys = !is_empty(keys) && values.data == keys.data &&
-                          planes.values.dim <= planes.keys.dim &&
-                          planes.values.page_stride == planes.keys.page_stride &&
-                          planes.values.head_stride == planes.keys.head_stride &&
-                          planes.values.row_stride == planes.keys.row_stride;
+  KeySource& arrays = cache->arrays;
+  arrays.keys = {cache->keys, format};
+  arrays.values = {cache->values, format};
+  if (cache->rope) arrays.rope = {cache->rope, format};
+  cache->arrays.values_in_keys = !is_empty(keys) && values.data == keys.data &&
+                                 arrays.values.dim <= arrays.keys.dim &&
+                                 arrays.values.page_stride == arrays.keys.page_stride &&
+                                 arrays.values.head_stride == arrays.keys.head_stride &&
+                                 arrays.values.row_stride == arrays.keys.row_stride;
   attach_scales(options, *cache);
+  cache->backend = &CpuBackend::instance();
   cache->read_only = options.read_only;
   cache->owner = options.owner;
   return cache;
 }
 
-std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry, DType dtype,
+std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry,
+                                                     const Format& format,
                                                      const CacheOptions& options) {
-  require_cache_dtype("dtype", dtype);
   require_range("num_pages", geometry.num_pages, 1, limits::kMaxPages);
   require_range("page_size", geometry.page_size, 1, limits::kMaxLength);
   check_geometry(geometry);
@@ -212,8 +186,12 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   require(!shared || value_dim <= head_dim,
           "value_dim is {}, but with values_in_keys must be at most head_dim, {}", value_dim,
           head_dim);
+  require(head_dim % format.block_channels == 0 && value_dim % format.block_channels == 0,
+          "head_dim ({}) and value_dim ({}) must be multiples of {} for {}", head_dim, value_dim,
+          format.block_channels, format.name);
   WrapOptions wrapping{.key_quantization = options.key_quantization,
-                       .value_quantization = options.value_quantization};
+                       .value_quantization = options.value_quantization,
+                       .dtype = format.name};
   Quantization& of_keys = wrapping.key_quantization;
   Quantization& of_values = wrapping.value_quantization;
   require(of_keys.scale.rank != 3 && of_values.scale.rank != 3,
@@ -227,18 +205,20 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
                         {geometry.num_pages, geometry.num_kv_heads, geometry.page_size, per_row});
     return round_up(size, kCacheLine);
   };
-  const bool dynamic_keys = dtype == DType::kInt8 && !of_keys.scale;
-  const bool dynamic_values = dtype == DType::kInt8 && !of_values.scale && !shared;
-  const int64_t values_at = bytes(true, head_dim * size_of(dtype));
-  const int64_t key_scale_at = values_at + bytes(!shared, value_dim * size_of(dtype));
+  const bool dynamic_keys = format.needs_scales && !of_keys.scale;
+  const bool dynamic_values = format.needs_scales && !of_values.scale && !shared;
+  const int64_t values_at = bytes(true, format.bytes_of(head_dim));
+  const int64_t key_scale_at = values_at + bytes(!shared, format.bytes_of(value_dim));
   const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
   const auto memory = map_zeroed(value_scale_at + bytes(dynamic_values, sizeof(float)));
 
   std::byte* base = memory.get();
-  const ConstView keys(base, dtype, {pages, heads, page_size, head_dim});
+  const ConstView keys(base, format.element,
+                       {pages, heads, page_size, format.elements_of(head_dim)});
+  const int64_t width = format.elements_of(value_dim);
   const ConstView values =
-      shared ? keys.slice(3, 0, value_dim)
-             : ConstView(base + values_at, dtype, {pages, heads, page_size, value_dim});
+      shared ? keys.slice(3, 0, width)
+             : ConstView(base + values_at, format.element, {pages, heads, page_size, width});
   if (dynamic_keys)
     of_keys.scale = {base + key_scale_at, DType::kFloat32, {pages, heads, page_size}};
   if (dynamic_values) {
@@ -250,24 +230,15 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
 
 }  // namespace
 
-void check_geometry(const CacheGeometry& geometry) {
-  require_range("num_pages", geometry.num_pages, 0, limits::kMaxPages);
-  require_range("page_size", geometry.page_size, 0, limits::kMaxPages);
-  require_range("num_kv_heads", geometry.num_kv_heads, 1, limits::kMaxHeads);
-  require_range("head_dim", geometry.head_dim, 1, limits::kMaxHeadDim);
-  require_range("value_dim", geometry.value_dim, 1, limits::kMaxHeadDim);
-  require(!geometry.packed || geometry.num_pages == 1, "num_pages is {}, but a packed cache has 1",
-          geometry.num_pages);
-}
-
-void require_apart(std::string_view name, const ConstView& output, const CacheStorage& cache) {
+void detail::require_apart(std::string_view name, const ConstView& output,
+                           const CacheStorage& cache) {
   for (const ConstView* part :
        {&cache.keys, &cache.rope, &cache.values, &cache.key_scale, &cache.value_scale}) {
     require_apart(name, output, "the cache", *part);
   }
 }
 
-const CacheStorage& storage_of(const KVCache& cache) {
+const CacheStorage& detail::storage_of(const KVCache& cache) {
   require(cache.storage_ != nullptr, "cache has been moved from");
   return *cache.storage_;
 }
@@ -276,9 +247,13 @@ KVCache::KVCache(std::shared_ptr<const CacheStorage> storage) : storage_(std::mo
 
 KVCache::KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
                  DType dtype, const CacheOptions& options)
+    : KVCache(num_pages, page_size, num_kv_heads, head_dim, to_string(dtype), options) {}
+
+KVCache::KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
+                 std::string_view dtype, const CacheOptions& options)
     : KVCache(allocate_storage({num_pages, page_size, num_kv_heads, head_dim,
                                 options.value_dim == 0 ? head_dim : options.value_dim},
-                               dtype, options)) {}
+                               find_format("dtype", dtype), options)) {}
 
 KVCache KVCache::wrap(const View& keys, const View& values, const WrapOptions& options) {
   return KVCache(wrap_storage(keys, values, options));
@@ -294,13 +269,15 @@ const CacheGeometry& KVCache::geometry() const { return storage_of(*this).geomet
 
 DType KVCache::dtype() const { return storage_of(*this).keys.dtype; }
 
+std::string_view KVCache::key_format() const { return storage_of(*this).arrays.keys.format->name; }
+
 int64_t KVCache::num_bytes() const {
   const CacheStorage& cache = storage_of(*this);
   const CacheGeometry& sizes = cache.geometry;
-  const bool own_value_scale = cache.value_scale && cache.value_scale.data != cache.key_scale.data;
+  const bool is_apart =
+      cache.arrays.values_in_keys && cache.value_scale.data != cache.key_scale.data;
   const int64_t per_row =
-      (sizes.head_dim + (cache.values_in_keys ? 0 : sizes.value_dim)) * size_of(dtype()) +
-      (cache.key_scale ? 4 : 0) + (own_value_scale ? 4 : 0);
+      cache.arrays.bytes_per_key() + (is_apart ? cache.arrays.value_scale.row_bytes : 0);
   return checked_product("the cache",
                          {sizes.num_pages, sizes.page_size, sizes.num_kv_heads, per_row});
 }

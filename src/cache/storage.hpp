@@ -1,39 +1,19 @@
 #pragma once
 
-#include <cstdint>
-#include <memory>
-#include <vector>
+// The library's side of a cache. The checks throw what the call would, and write nothing.
 
-#include "kernel/plane.hpp"
-#include "splitfuse/kv_cache.hpp"
+#include "backend/backend.hpp"
 
-namespace splitfuse {
-
-/// Static int8 scales, spelled out as [heads, dim] and padded for vector loads.
-struct ChannelScales {
-  std::vector<float> scale;
-  std::vector<float> offset;
-  std::vector<float> bias;  ///< offset * scale
-};
-
-/// What the copies of a `KVCache` share.
-struct CacheStorage {
-  CacheGeometry geometry;
-  KeySource planes;
-  /// The arrays behind the planes, for checks on overlap.
-  ConstView keys, rope, values, key_scale, value_scale;
-  ChannelScales key_channels;
-  ChannelScales value_channels;
-  bool values_in_keys = false;
-  bool read_only = false;
-  std::shared_ptr<const void> owner;
-};
+namespace splitfuse::detail {
 
 const CacheStorage& storage_of(const KVCache& cache);
 
-void check_geometry(const CacheGeometry& geometry);
-
 /// Refuses an output that lies in the cache.
 void require_apart(std::string_view name, const ConstView& output, const CacheStorage& cache);
+/// Every number that a write or a copy stores must have a place of its own.
+void check_writable(const CacheStorage& cache);
+/// All of `KVCache::write` but for its slots.
+void check_write(const CacheStorage& cache, const ConstView& k, const ConstView& v,
+                 const ConstView& k_rope = {});
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

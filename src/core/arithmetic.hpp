@@ -6,7 +6,7 @@
 
 #include "core/require.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
@@ -27,4 +27,4 @@ inline int64_t checked_product(std::string_view what, std::initializer_list<int6
   return product;
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

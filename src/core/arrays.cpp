@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
-#include <cstring>
 #include <string>
 
 #include "core/arithmetic.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 namespace {
 
 /// A view in bytes with its strides made positive, and its axes of several elements widest first.
@@ -171,4 +170,4 @@ Indices::Indices(std::string_view name, const ConstView& view, std::string_view 
                      "{} is {}, but must be int32 or int64", name, view.dtype);
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

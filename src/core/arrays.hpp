@@ -9,7 +9,7 @@
 #include "core/require.hpp"
 #include "splitfuse/view.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Stands for any size in `require_shape`.
 inline constexpr int64_t kAnySize = -1;
@@ -19,6 +19,19 @@ inline bool is_float(DType dtype) {
 }
 
 inline int64_t last_size(const ConstView& view) { return view ? view.shape[view.rank - 1] : 0; }
+
+/// In bytes. An axis of size 1 is broadcast.
+inline int64_t stride_of(const ConstView& view, int axis) {
+  return view.shape[axis] == 1 ? 0 : view.strides[axis] * size_of(view.dtype);
+}
+
+/// The start of the row at these indices of the first axes.
+template <class Byte>
+Byte* row_of(const BasicView<Byte>& view, int64_t first, int64_t second = 0, int64_t third = 0) {
+  const int64_t offset =
+      first * view.strides[0] + second * view.strides[1] + third * view.strides[2];
+  return view.data + offset * size_of(view.dtype);
+}
 
 /// Whether the view is absent or has no elements.
 bool is_empty(const ConstView& view);
@@ -74,4 +87,4 @@ class Indices {
   ConstView view_;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -6,7 +6,7 @@
 
 #include "core/arithmetic.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 void Buffer::Free::operator()(std::byte* data) const {
   ::operator delete (data, std::align_val_t{kCacheLine});
@@ -28,4 +28,4 @@ std::shared_ptr<std::byte> map_zeroed(int64_t num_bytes) {
   return {static_cast<std::byte*>(memory), [length](std::byte* data) { munmap(data, length); }};
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 inline constexpr int64_t kCacheLine = 64;
 
@@ -28,4 +28,4 @@ class Buffer {
 /// Throws std::bad_alloc.
 std::shared_ptr<std::byte> map_zeroed(int64_t num_bytes);
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -7,7 +7,7 @@
 
 #include "core/arithmetic.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 namespace {
 
 bool lists_cpu(const std::string& names) { return ("," + names + ",").find(",cpu,") != names.npos; }
@@ -61,4 +61,4 @@ std::optional<int> cpu_quota(const std::string& proc) {
   return least == INT32_MAX ? std::nullopt : std::optional(static_cast<int>(least));
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

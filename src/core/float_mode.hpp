@@ -3,7 +3,7 @@
 #include <cfenv>
 #include <cstdint>
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Gives this thread IEEE arithmetic until the end of the scope: rounding to the nearest, subnormal
 /// numbers kept, and no traps. A host may have set another mode, as torch.set_flush_denormal does.
@@ -52,4 +52,4 @@ class DefaultFloatMode {
   Mode before_;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -9,7 +9,7 @@
 #include "splitfuse/error.hpp"
 #include "splitfuse/view.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 inline std::ostream& operator<<(std::ostream& stream, DType dtype) {
   return stream << to_string(dtype);
@@ -34,7 +34,7 @@ std::string format(std::string_view pattern, const Args&... args) {
 
 template <class Exception = Error, class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view pattern, const Args&... args) {
-  throw Exception(splitfuse::format(pattern, args...));
+  throw Exception(detail::format(pattern, args...));
 }
 
 /// The check at the door, in every build. It allocates only when it throws.
@@ -48,4 +48,9 @@ inline void require_range(std::string_view name, int64_t value, int64_t least, i
           least, most);
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail
+
+// The library's own files see its internals without the prefix. Users never include this header.
+namespace splitfuse {
+using namespace detail;  // NOLINT(google-build-using-namespace)
+}

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "core/require.hpp"
 #include "splitfuse/stats.hpp"
 
 namespace splitfuse {
@@ -101,7 +102,7 @@ void reset_stats() {
   }
 }
 
-void log_stats() {
+void detail::log_stats() {
   if (!wants_log() || has_logged.exchange(true)) return;
   const auto all = stats();
   if (all.empty()) std::fputs("splitfuse: no attention calls in this process\n", stderr);

@@ -6,7 +6,7 @@
 #include <chrono>
 #include <cstdint>
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// How some requests were served. Both texts are string literals.
 struct Path {
@@ -40,4 +40,4 @@ class CallStats {
 /// exits, so this is for a process that is about to end without running its exit handlers.
 void log_stats();
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -51,6 +51,8 @@ int threads_in_process() {
 
 }  // namespace
 
+std::string_view version() { return SPLITFUSE_VERSION; }
+
 void set_num_threads(int count) {
   require_range("num_threads", count, 0, limits::kMaxThreads);
   chosen_threads = count;
@@ -68,7 +70,7 @@ int num_threads() {
 
 void set_parallel_for(ParallelFor parallel_for) { host_parallel_for() = std::move(parallel_for); }
 
-int threads_woken_for(int count) {
+int detail::threads_woken_for(int count) {
   if (host_parallel_for()) return count;
   // GNU OpenMP ends the threads that a smaller team leaves out, and the next large team must start
   // them again. So a team grows only as needed, but never shrinks. Nor does one that the host may
@@ -79,7 +81,7 @@ int threads_woken_for(int count) {
   return std::clamp(team_size, count, whole);
 }
 
-void run_workers(int count, const std::function<void(int)>& body) {
+void detail::run_workers(int count, const std::function<void(int)>& body) {
   if (const ParallelFor& parallel_for = host_parallel_for()) {
     parallel_for(count, body);
     return;
@@ -89,12 +91,12 @@ void run_workers(int count, const std::function<void(int)>& body) {
   if (omp_get_thread_num() < count) body(omp_get_thread_num());
 }
 
-void start_threads() {
+void detail::start_threads() {
   if (host_parallel_for() || num_threads() == 1) return;
   run_workers(num_threads(), [](int /*worker*/) {});
 }
 
-std::vector<int> bound_cpus() {
+std::vector<int> detail::bound_cpus() {
   std::vector<int> cpus;
   for (int place = 0; place < omp_get_num_places(); ++place) {
     const size_t first = cpus.size();

@@ -9,7 +9,7 @@
 #include "core/float_mode.hpp"
 #include "splitfuse/runtime.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Moving this much takes a few microseconds: the cost of waking a thread.
 inline constexpr int64_t kBytesPerTask = 64 << 10;
@@ -52,4 +52,4 @@ void run_ranges(int64_t count, int64_t bytes_per_index, const Task& task) {
   });
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -7,7 +7,7 @@
 
 #include "core/require.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// A mutex that knows of forks. A thread that held it then does not exist in the child, which gets
 /// an error instead of waiting for ever.
@@ -38,4 +38,4 @@ class Turns {
   std::atomic<int> holder_ = 0;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -1,18 +1,18 @@
 #include "splitfuse/grid.hpp"
 
 #include "core/require.hpp"
-#include "parallel/place.hpp"
+#include "parallel/grid_position.hpp"
 #include "splitfuse/limits.hpp"
 
 namespace splitfuse {
 
-using parallel::Place;
+using parallel::GridPosition;
 
 namespace {
 
 constexpr int64_t kMaxAxis = int64_t{1} << 15;  // So that a rank fits an int.
 
-HeadRange q_heads_of(const Place& place, int64_t num_q_heads, int64_t first, int64_t count) {
+HeadRange q_heads_of(const GridPosition& place, int64_t num_q_heads, int64_t first, int64_t count) {
   require_range("num_q_heads", num_q_heads, 1, limits::kMaxHeads);
   require(num_q_heads % place.tp == 0, "num_q_heads ({}) must be a multiple of tp ({})",
           num_q_heads, place.tp);
@@ -22,7 +22,8 @@ HeadRange q_heads_of(const Place& place, int64_t num_q_heads, int64_t first, int
 
 }  // namespace
 
-parallel::Place::Place(const Grid& grid, int64_t rank) : pcp(grid.pcp), dcp(grid.dcp) {
+parallel::GridPosition::GridPosition(const Grid& grid, int64_t rank)
+    : pcp(grid.pcp), dcp(grid.dcp) {
   const int64_t num_ranks = grid.num_ranks();
   require_range("rank", rank, 0, num_ranks - 1);
   tp = num_ranks / pcp;
@@ -41,20 +42,20 @@ int64_t Grid::num_ranks() const {
   return pcp * (tp == 0 ? dcp : tp);
 }
 
-Shard Grid::shard(int64_t rank) const { return Place(*this, rank).shard; }
+Shard Grid::shard(int64_t rank) const { return GridPosition(*this, rank).shard; }
 
 HeadRange Grid::q_heads(int64_t rank, int64_t num_q_heads) const {
-  const Place place(*this, rank);
+  const GridPosition place(*this, rank);
   return q_heads_of(place, num_q_heads, place.t, 1);
 }
 
 HeadRange Grid::group_q_heads(int64_t rank, int64_t num_q_heads) const {
-  const Place place(*this, rank);
+  const GridPosition place(*this, rank);
   return q_heads_of(place, num_q_heads, place.t - place.d, dcp);
 }
 
 HeadRange Grid::kv_heads(int64_t rank, int64_t num_kv_heads) const {
-  const Place place(*this, rank);
+  const GridPosition place(*this, rank);
   const int64_t num_groups = place.tp / dcp;
   require_range("num_kv_heads", num_kv_heads, 1, limits::kMaxHeads);
   require(num_kv_heads % num_groups == 0 || num_groups % num_kv_heads == 0,

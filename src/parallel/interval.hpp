@@ -5,7 +5,7 @@
 
 #include "splitfuse/shard.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// Positions, rows or local indices [begin, end), with begin <= end.
 struct Interval {
@@ -34,4 +34,4 @@ inline Interval local_indices(const Shard& shard, Interval positions) {
           shard.local_length(std::max<int64_t>(positions.end, 0))};
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -2,7 +2,7 @@
 
 // Keys that visit the queries of split requests. They travel in turns: in turn n a rank sends to
 // the rank n places ahead and hears from the one n places behind, while it attends to what came in
-// the turn before. So it never holds more than a few parcels, however many ranks there are.
+// the turn before. So it never holds more than a few messages, however many ranks there are.
 
 #include <array>
 #include <cstdint>
@@ -10,31 +10,32 @@
 #include <vector>
 
 #include "core/buffer.hpp"
+#include "parallel/kv_message.hpp"
 #include "parallel/link.hpp"
-#include "parallel/parcel.hpp"
-#include "parallel/pass.hpp"
 #include "parallel/rows.hpp"
 #include "parallel/step_layout.hpp"
+#include "parallel/sub_batch.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
-/// The keys of one request in a parcel; see `Piece`.
-struct Lot {
+/// The keys of one request in a message; see `SubRequest`.
+struct RequestKeys {
   const RequestLayout* request = nullptr;
   Interval keys;
   int64_t first_row = 0;
 };
 
-/// Attends the rank's rows of split requests to one parcel after another, and sums the results.
+/// Attends the rank's rows of split requests to one message after another, and sums the results.
 class Accumulator {
  public:
   /// `options` have the rank's own heads. `total` is empty, and has all the rank's rows.
   void start(const StepLayout& layout, const ConstView& q, const RunOptions& options,
              const Partial& total);
-  /// `lots` are in the batch's order. The first call counts the sinks, so it needs a lot, if only
-  /// an empty one, for each split request. A flow brings its own `pass`, whose plan fits its
-  /// parcels.
-  void attend(Pass& pass, const KVCache& parcel, const Shard& shard, std::span<const Lot> lots);
+  /// `requests` are in the batch's order. The first call counts the sinks, so it needs an entry, if
+  /// only an empty one, for each split request. A flow brings its own `sub_batch`, whose plan fits
+  /// its messages.
+  void attend(SubBatch& sub_batch, const KVCache& message, const Shard& shard,
+              std::span<const RequestKeys> requests);
 
  private:
   const StepLayout* layout_ = nullptr;
@@ -59,21 +60,21 @@ class NewKeyFlow {
   void start(const StepLayout& layout, const ConstView& k, const ConstView& v,
              const KVCache& cache);
   void send(int64_t turn);
-  /// Waits for the parcel, and writes the tokens of this shard to `cache`.
+  /// Waits for the message, and writes the tokens of this shard to `cache`.
   void receive(int64_t turn, KVCache& cache);
   void attend(int64_t turn, Side side, Accumulator& accumulator);
 
  private:
   /// What goes from one PCP index to another.
   struct Manifest {
-    std::array<std::vector<Lot>, 2> lots;
-    std::vector<int64_t> sender_rows;   ///< For each row of the parcel.
+    std::array<std::vector<RequestKeys>, 2> requests;
+    std::vector<int64_t> sender_rows;   ///< For each row of the message.
     std::vector<int64_t> stored_rows;   ///< The rows that the receiver's shard owns,
     std::vector<int64_t> stored_slots;  ///< and their slots, if this rank is the receiver.
   };
   struct Delivery {
     Manifest manifest;
-    Parcel parcel;
+    KvMessage message;
   };
 
   void list(int64_t sender, int64_t receiver, Manifest& manifest) const;
@@ -82,7 +83,7 @@ class NewKeyFlow {
   Link link_;
   const StepLayout* layout_ = nullptr;
   const KVCache* cache_ = nullptr;
-  Pass pass_;
+  SubBatch sub_batch_;
   Delivery own_;
   Delivery outgoing_;
   std::array<Delivery, 2> incoming_;
@@ -105,12 +106,12 @@ class CachedKeyFlow {
   Link link_;
   const StepLayout* layout_ = nullptr;
   const KVCache* cache_ = nullptr;
-  std::vector<Lot> lots_;
+  std::vector<RequestKeys> requests_;
   std::vector<int64_t> slots_;
   int64_t capacity_ = 0;
-  Pass pass_;
-  Parcel own_;
-  std::array<Parcel, 2> incoming_;
+  SubBatch sub_batch_;
+  KvMessage own_;
+  std::array<KvMessage, 2> incoming_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -1,65 +1,34 @@
 #include "parallel/layer_run.hpp"
 
-#include <algorithm>
 #include <bit>
-#include <cmath>
 
 #include "core/arrays.hpp"
-#include "core/float_mode.hpp"
 #include "plan/arguments.hpp"
+#include "plan/run_arrays.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 namespace {
 
 /// Narrows options that cover the heads of a DCP group to those of this rank.
 RunOptions for_own_heads(RunOptions options, const StepLayout& layout) {
   const int64_t count = layout.setup().num_q_heads;
   const int64_t first = layout.place().d * count;
-  for (ConstView* array : {&options.alibi_slopes, &options.sink_logits}) {
-    if (*array) *array = array->slice(0, first, first + count);
-  }
-  for (ConstView* array : {&options.mask, &options.bias}) {
-    if (array->rank > 2 && array->shape[1] > 1) *array = array->slice(1, first, first + count);
-  }
   const HeadRange kv_heads = layout.kv_heads_of(layout.place().d);
-  for (ConstView* array : {&options.sink_keys, &options.sink_values}) {
-    if (*array) *array = array->slice(1, kv_heads.begin, kv_heads.end);
+  for (const auto& [name, member, axes] : kRunArrays) {
+    ConstView& array = options.*member;
+    if (!array) continue;
+    if (axes == RunArray::kPerHead) array = array.slice(0, first, first + count);
+    if (axes == RunArray::kPerSink) array = array.slice(1, kv_heads.begin, kv_heads.end);
+    if (axes == RunArray::kPerPair && array.rank > 2 && array.shape[1] > 1)
+      array = array.slice(1, first, first + count);
   }
   return options;
-}
-
-/// The axes of a mask or a bias that depend on the batch.
-void require_covers_batch(std::string_view name, const ConstView& scores,
-                          const StepLayout& layout) {
-  if (!scores) return;
-  int64_t max_q_len = 0;
-  int64_t max_kv_len = 0;
-  for (const RequestLayout& request : layout.requests()) {
-    max_q_len = std::max(max_q_len, request.q_len);
-    if (request.q_len > 0) max_kv_len = std::max(max_kv_len, request.kv_len);
-  }
-  const auto covers = [&](int axis, int64_t needed, std::string_view what) {
-    require(scores.shape[axis] >= needed || (scores.shape[axis] == 1 && axis != scores.rank - 1),
-            "{} has shape {}, but its axis {} must cover the {} {} of the whole batch", name,
-            scores, axis, needed, what);
-  };
-  covers(scores.rank - 1, max_kv_len, "keys");
-  if (scores.rank < 4) return covers(0, layout.num_tokens(), "tokens");
-  covers(0, std::ssize(layout.requests()), "requests");
-  covers(2, max_q_len, "queries");
-}
-
-/// Makes the checks of `Plan::run`, for a batch without tokens.
-void check_like_a_plan(const StepLayout& layout, int64_t num_q_heads, const ConstView& q,
-                       const KVCache& cache, const View& out, const RunOptions& options) {
-  const BatchRules rules{.geometry = layout.setup().geometry, .band = {}};
-  make_call(CheckedBatch{}, rules, num_q_heads, q, storage_of(cache), out, options);
 }
 
 Digest digest_of(const ConstView& per_head) {
   Digest digest;
   for (int64_t head = 0; head < per_head.shape[0]; ++head) {
-    const float number = load_float(per_head.slice(0, head, head + 1).data, per_head.dtype);
+    const float number = load_float(row_of(per_head, head), per_head.dtype);
     digest.add(std::bit_cast<int32_t>(number));
   }
   return digest;
@@ -72,46 +41,36 @@ LayerRun::LayerRun(const Link& link)
       new_keys_(link),
       cached_keys_(link) {}
 
-void LayerRun::check(const StepLayout& layout, const Arguments& arguments, Terms& terms) {
+void LayerRun::check(const StepLayout& layout, const Arguments& arguments,
+                     SharedArguments& shared) {
   const auto& [q, k, v, cache, out, options] = arguments;
   const Setup& setup = layout.setup();
   require(!options.new_keys && !options.new_values,
           "new_keys and new_values do not apply to a ParallelPlan: give them as k and v");
   require_shape("q", q, "rows, q_heads, dim", {kAnySize, setup.num_q_heads, kAnySize});
   layout.require_all_rows("q", q);
-  check_like_a_plan(layout, setup.num_q_heads, q, cache, out,
-                    {.q_rope = options.q_rope, .lse = options.lse});
-
-  RunOptions of_group = options;
-  of_group.q_rope = {};
-  of_group.lse = {};
-  const int64_t num_heads = setup.place.dcp * setup.num_q_heads;
-  check_like_a_plan(layout, num_heads, {nullptr, q.dtype, {0, num_heads, setup.geometry.head_dim}},
-                    cache, {nullptr, q.dtype, {0, num_heads, setup.geometry.value_dim}}, of_group);
-  require_covers_batch("mask", options.mask, layout);
-  require_covers_batch("bias", options.bias, layout);
-
+  const Call call = check_run(setup.rules, layout.batch(), {q, storage_of(cache), out, options}, 0,
+                              setup.num_q_heads);
   layout.require_all_rows("k", k);
-  const int64_t no_slot = -1;
-  cache.write(k, v, {&no_slot, {k.shape[0]}, {0}});
+  check_write(storage_of(cache), k, v);
 
-  const DefaultFloatMode mode;
   const auto bits = [](float number) { return Digest().add(std::bit_cast<int32_t>(number)); };
-  const auto default_scale = static_cast<float>(1 / std::sqrt(double{1} * setup.geometry.head_dim));
-  terms.add("the type of q", Digest().add(static_cast<int64_t>(q.dtype)));
-  terms.add("the type of the cache", format_of(cache));
-  terms.add("scale", bits(options.scale.value_or(default_scale)));
-  terms.add("softcap", bits(options.softcap.value_or(0)));
-  terms.add("the number of sink_keys", options.sink_keys.shape[0]);
-  terms.add("mask and bias", Digest().add(options.mask ? 1 : 0).add(options.bias ? 1 : 0));
+  shared.add("the type of q", Digest().add(static_cast<int64_t>(q.dtype)));
+  shared.add("the type of the cache", format_of(cache));
+  shared.add("scale", bits(call.scale));
+  shared.add("softcap", bits(call.softcap));
+  shared.add("the number of sink_keys", call.num_sinks);
   // Other DCP groups have other heads, and so other numbers.
   const bool is_one_group = setup.place.tp == setup.place.dcp;
-  const auto compared = [&](const ConstView& array) {
-    return is_one_group ? digest_of(array) : Digest().add(array.rank);
-  };
-  terms.add("alibi_slopes", compared(options.alibi_slopes));
-  terms.add("sink_logits", compared(options.sink_logits));
-  terms.add("the static scales of the cache", is_one_group ? scales_of(cache) : Digest());
+  for (const auto& [name, member, axes] : kRunArrays) {
+    const ConstView& array = options.*member;
+    if (axes == RunArray::kPerHead && is_one_group) {
+      shared.add(name, digest_of(array));
+    } else if (axes == RunArray::kPerHead || axes == RunArray::kPerPair) {
+      shared.add(name, Digest().add(array ? 1 : 0));
+    }
+  }
+  shared.add("the static scales of the cache", is_one_group ? scales_of(cache) : Digest());
 }
 
 ConstView LayerRun::whole_queries(const ConstView& q, const ConstView& q_rope) {
@@ -144,7 +103,7 @@ void LayerRun::run(const StepLayout& layout, const Arguments& arguments) {
   cache.write(k, v, layout.row_slots());
 
   // All new keys are stored before any page is read, since requests may share pages. The last
-  // parcel of them is attended later, while the results of the query flows travel.
+  // message of them is attended later, while the results of the query flows travel.
   const int64_t last_turn = layout.place().pcp - 1;
   if (splits) {
     accumulator_.start(layout, q, for_own_heads(options, layout), total);
@@ -170,4 +129,4 @@ void LayerRun::run(const StepLayout& layout, const Arguments& arguments) {
   merger_.merge_into({arguments.out, arguments.options.lse});
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

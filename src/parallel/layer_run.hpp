@@ -6,7 +6,7 @@
 #include "parallel/query_flow.hpp"
 #include "parallel/step_layout.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// One layer's attention on one rank: the flows, interleaved so that transfers have work to hide
 /// behind.
@@ -24,7 +24,7 @@ class LayerRun {
   explicit LayerRun(const Link& link);
 
   /// After this, nothing in `run` can find fault with the arguments.
-  static void check(const StepLayout& layout, const Arguments& arguments, Terms& terms);
+  static void check(const StepLayout& layout, const Arguments& arguments, SharedArguments& shared);
 
   /// The next `run` has another step.
   void forget_step() { is_planned_ = false; }
@@ -43,4 +43,4 @@ class LayerRun {
   Merger merger_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

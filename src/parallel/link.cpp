@@ -9,7 +9,7 @@
 namespace splitfuse {
 namespace {
 
-using parallel::Terms;
+using parallel::SharedArguments;
 
 /// What some ranks say about a call. Joining is idempotent, so a rank may be counted twice.
 struct Ballot {
@@ -24,9 +24,9 @@ struct Ballot {
   };
 
   void join(const Ballot& other) {
-    for (size_t term = 0; term < Terms::kCapacity; ++term) {
-      least[term] = std::min(least[term], other.least[term]);
-      most[term] = std::max(most[term], other.most[term]);
+    for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry) {
+      least[entry] = std::min(least[entry], other.least[entry]);
+      most[entry] = std::max(most[entry], other.most[entry]);
     }
     if (other.refuser < refuser) {
       refuser = other.refuser;
@@ -34,8 +34,8 @@ struct Ballot {
     }
   }
 
-  std::array<Vote, Terms::kCapacity> least{};
-  std::array<Vote, Terms::kCapacity> most{};
+  std::array<Vote, SharedArguments::kCapacity> least{};
+  std::array<Vote, SharedArguments::kCapacity> most{};
   int32_t refuser = kNobody;
   std::array<char, 380> reason{};  ///< Ends with a zero.
 };
@@ -65,7 +65,7 @@ int64_t Communicator::bytes_sent() const { return state_->bytes_sent; }
 int64_t Communicator::num_calls() const { return state_->num_calls; }
 void Communicator::refuse(std::string_view reason) { parallel::Link(*this).refuse(reason); }
 
-namespace parallel {
+namespace detail::parallel {
 
 Digest& Digest::add(int64_t value) {
   // The finaliser of SplitMix64: a bijection, so sequences that differ in one place never collide.
@@ -76,10 +76,13 @@ Digest& Digest::add(int64_t value) {
   return *this;
 }
 
-Terms::Terms(std::string_view call) {
-  Digest digest;
-  for (const char letter : call) digest.add(letter);
-  add("which call comes next", digest);
+Digest& Digest::add(std::string_view text) {
+  for (const char letter : text) add(letter);
+  return *this;
+}
+
+SharedArguments::SharedArguments(std::string_view call) {
+  add("which call comes next", Digest().add(call));
 }
 
 void Link::send(Channel channel, int peer, std::span<const std::byte> message) const {
@@ -141,30 +144,30 @@ void Link::refuse(std::string_view reason) const {
   });
 }
 
-void Link::compare(const Terms& terms) const {
+void Link::compare(const SharedArguments& shared) const {
   Ballot& ballot = communicator_->state_->ours;
   ++communicator_->state_->num_calls;
   exchange(nullptr, [&] {
     ballot = {};
-    for (size_t term = 0; term < Terms::kCapacity; ++term) {
-      ballot.least[term] = ballot.most[term] = {terms[term].value, rank()};
+    for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry) {
+      ballot.least[entry] = ballot.most[entry] = {shared[entry].value, rank()};
     }
     count_ballots();
   });
   require(ballot.refuser == Ballot::kNobody, "rank {} refused the call: {}", ballot.refuser,
           ballot.reason.data());
-  for (size_t term = 0; term < Terms::kCapacity; ++term) {
-    Ballot::Vote first = ballot.least[term];
-    Ballot::Vote second = ballot.most[term];
+  for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry) {
+    Ballot::Vote first = ballot.least[entry];
+    Ballot::Vote second = ballot.most[entry];
     if (first.value == second.value) continue;
     if (second.rank < first.rank) std::swap(first, second);
-    require(!terms[term].is_number,
-            "the ranks disagree about {}: rank {} has {} and rank {} has {}", terms[term].name,
+    require(!shared[entry].is_number,
+            "the ranks disagree about {}: rank {} has {} and rank {} has {}", shared[entry].name,
             first.rank, first.value, second.rank, second.value);
-    fail("the ranks disagree about {}: rank {} differs from rank {}", terms[term].name, second.rank,
-         first.rank);
+    fail("the ranks disagree about {}: rank {} differs from rank {}", shared[entry].name,
+         second.rank, first.rank);
   }
 }
 
-}  // namespace parallel
+}  // namespace detail::parallel
 }  // namespace splitfuse

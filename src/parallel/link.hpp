@@ -17,7 +17,7 @@
 
 #include "splitfuse/communicator.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 enum class Channel : uint8_t { kAgreement, kWholeRows, kSplitRows, kNewKeys, kCachedKeys };
 
@@ -25,6 +25,7 @@ enum class Channel : uint8_t { kAgreement, kWholeRows, kSplitRows, kNewKeys, kCa
 class Digest {
  public:
   Digest& add(int64_t value);
+  Digest& add(std::string_view text);
   [[nodiscard]] int64_t value() const { return static_cast<int64_t>(state_); }
 
  private:
@@ -32,25 +33,25 @@ class Digest {
 };
 
 /// What must be the same on all ranks for a call.
-class Terms {
+class SharedArguments {
  public:
   static constexpr size_t kCapacity = 20;
-  struct Term {
+  struct Entry {
     std::string_view name;
     int64_t value = 0;
     bool is_number = false;  ///< Worth quoting in a message.
   };
 
   /// `call` names the function.
-  explicit Terms(std::string_view call);
-  void add(std::string_view name, int64_t number) { terms_.at(size_++) = {name, number, true}; }
+  explicit SharedArguments(std::string_view call);
+  void add(std::string_view name, int64_t number) { entries_.at(size_++) = {name, number, true}; }
   void add(std::string_view name, const Digest& digest) {
-    terms_.at(size_++) = {name, digest.value(), false};
+    entries_.at(size_++) = {name, digest.value(), false};
   }
-  [[nodiscard]] const Term& operator[](size_t index) const { return terms_.at(index); }
+  [[nodiscard]] const Entry& operator[](size_t index) const { return entries_.at(index); }
 
  private:
-  std::array<Term, kCapacity> terms_{};
+  std::array<Entry, kCapacity> entries_{};
   size_t size_ = 0;
 };
 
@@ -61,17 +62,18 @@ class Link {
   [[nodiscard]] int rank() const { return communicator_->rank(); }
   [[nodiscard]] int size() const { return communicator_->size(); }
 
-  /// Runs check(terms). Throws on all ranks if it throws on one, or if their terms differ.
+  /// Runs check(shared). Throws on all ranks if it throws on one, or if their shared arguments
+  /// differ.
   template <class Check>
   void agree(std::string_view call, const Check& check) const {
-    Terms terms(call);
+    SharedArguments shared(call);
     try {
-      check(terms);
+      check(shared);
     } catch (const std::exception& error) {
       refuse(error.what());
       throw;
     }
-    compare(terms);
+    compare(shared);
   }
   void refuse(std::string_view reason) const;
 
@@ -92,10 +94,10 @@ class Link {
  private:
   void open(std::shared_ptr<const void> buffers) const;
   void close() const;
-  void compare(const Terms& terms) const;
+  void compare(const SharedArguments& shared) const;
   void count_ballots() const;
 
   Communicator* communicator_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -1,7 +1,6 @@
 #include "splitfuse/parallel_plan.hpp"
 
 #include <algorithm>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -12,17 +11,10 @@
 #include "parallel/split_convolution.hpp"
 #include "parallel/step_layout.hpp"
 #include "parallel/token_fetch.hpp"
-#include "splitfuse/plan.hpp"
 
 namespace splitfuse {
 
-using parallel::Digest;
-using parallel::LayerRun;
-using parallel::Link;
-using parallel::Setup;
-using parallel::SplitConvolution;
-using parallel::StepLayout;
-using parallel::Terms;
+using namespace parallel;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
@@ -45,27 +37,28 @@ Setup make_setup(const Link& link, const Grid& grid, const KVCache& cache, int64
           static_cast<int>(options.context_route));
 
   const int64_t query_size = cache.dtype() == DType::kFloat32 ? 4 : 2;  // The likely one.
-  return {.place = parallel::Place(grid, link.rank()),
+  return {.place = GridPosition(grid, link.rank()),
+          .rules = rules_for(geometry, grid.dcp * num_q_heads, plan_options),
           .geometry = geometry,
           .num_q_heads = num_q_heads,
           .window = plan_options.window,
           .share_prefixes = plan_options.share_prefixes,
           .options = options,
           .query_bytes = geometry.head_dim * query_size + (geometry.value_dim + 1) * 4,
-          .key_bytes = parallel::bytes_per_key(cache)};
+          .key_bytes = storage_of(cache).arrays.bytes_per_key()};
 }
 
-void add_terms(const Setup& setup, Terms& terms) {
-  terms.add("pcp", setup.place.pcp);
-  terms.add("dcp", setup.place.dcp);
-  terms.add("interleave", setup.place.shard.interleave);
-  terms.add("num_q_heads", setup.num_q_heads);
-  terms.add("num_kv_heads", setup.geometry.num_kv_heads);
-  terms.add("head_dim", setup.geometry.head_dim);
-  terms.add("value_dim", setup.geometry.value_dim);
-  terms.add("the type of the cache", Digest().add(setup.key_bytes).add(setup.query_bytes));
-  terms.add("decode_threshold", setup.options.decode_threshold);
-  terms.add("context_route", Digest().add(static_cast<int64_t>(setup.options.context_route)));
+void add_shared(const Setup& setup, SharedArguments& shared) {
+  shared.add("pcp", setup.place.pcp);
+  shared.add("dcp", setup.place.dcp);
+  shared.add("interleave", setup.place.shard.interleave);
+  shared.add("num_q_heads", setup.num_q_heads);
+  shared.add("num_kv_heads", setup.geometry.num_kv_heads);
+  shared.add("head_dim", setup.geometry.head_dim);
+  shared.add("value_dim", setup.geometry.value_dim);
+  shared.add("the type of the cache", Digest().add(setup.key_bytes).add(setup.query_bytes));
+  shared.add("decode_threshold", setup.options.decode_threshold);
+  shared.add("context_route", Digest().add(static_cast<int64_t>(setup.options.context_route)));
 }
 
 /// The batch as this rank's cache holds it.
@@ -93,44 +86,41 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
 
   void start(const Grid& grid, const Batch& batch, const KVCache& cache, int64_t num_q_heads,
              const PlanOptions& plan_options, const ParallelOptions& options) {
-    plan_step(batch, plan_options.causal, [&] {
-      setup_ = make_setup(link_, grid, cache, num_q_heads, plan_options, options);
-      checker_.emplace(sharded(batch, setup_.place.shard), cache, grid.dcp * num_q_heads,
-                       plan_options);
-    });
+    plan_step(batch, plan_options.causal,
+              [&] { setup_ = make_setup(link_, grid, cache, num_q_heads, plan_options, options); });
   }
 
   void update(const Batch& batch, const Causal& causal) {
-    plan_step(batch, causal, [&] { checker_->update(sharded(batch, setup_.place.shard), causal); });
+    plan_step(batch, causal, [] {});
   }
 
   void run(const LayerRun::Arguments& arguments) {
     call(
-        "run", [&](Terms& terms) { LayerRun::check(layout_, arguments, terms); },
+        "run", [&](SharedArguments& shared) { LayerRun::check(layout_, arguments, shared); },
         [&] { layer_.run(layout_, arguments); });
   }
 
   void gather(const ConstView& x, const View& out, const ConstView& tokens) {
     const auto wishes = [&](int64_t /*pcp_index*/, std::vector<int64_t>& list) { list = wanted_; };
     call(
-        "gather", [&](Terms& terms) { check_gather(x, out, tokens, terms); },
+        "gather", [&](SharedArguments& shared) { check_gather(x, out, tokens, shared); },
         [&] { fetch_.run(layout_, x, wishes, out); });
   }
 
   void convolve(const SplitConvolution::Arguments& arguments) {
     call(
-        "convolve", [&](Terms& terms) { convolution_.prepare(layout_, arguments, terms); },
+        "convolve",
+        [&](SharedArguments& shared) { convolution_.prepare(layout_, arguments, shared); },
         [&] { convolution_.run(layout_, arguments, fetch_); });
   }
 
   void copy_slots(KVCache& cache, const SlotCopies& copies) {
-    const auto check = [&](Terms& terms) {
-      const std::span<const int64_t> none;
-      cache.copy_slots(none, none);  // Checks that it may be written.
+    const auto check = [&](SharedArguments& shared) {
+      check_writable(storage_of(cache));
       const CacheGeometry& sizes = cache.geometry();
-      terms.add("the type of the cache", parallel::format_of(cache));
-      terms.add("the sizes of the cache", Digest().add(sizes.num_kv_heads).add(sizes.head_dim));
-      transfer_.prepare(setup_.place, cache, copies, terms);
+      shared.add("the type of the cache", format_of(cache));
+      shared.add("the sizes of the cache", Digest().add(sizes.num_kv_heads).add(sizes.head_dim));
+      transfer_.prepare(setup_.place, cache, copies, shared);
     };
     call("copy_slots", check, [&] { transfer_.run(setup_.place, cache); });
   }
@@ -142,12 +132,13 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
   template <class Check>
   void plan_step(const Batch& batch, const Causal& causal, const Check& check) {
     Digest identity;
-    link_.agree("plan", [&](Terms& terms) {
+    link_.agree("plan", [&](SharedArguments& shared) {
       check();
-      spare_.assign(setup_, batch, causal);
-      add_terms(setup_, terms);
-      spare_.add_terms(terms);
-      for (size_t term = 0; term < Terms::kCapacity; ++term) identity.add(terms[term].value);
+      spare_.assign(setup_, sharded(batch, setup_.place.shard), causal);
+      add_shared(setup_, shared);
+      spare_.add_shared(shared);
+      for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry)
+        identity.add(shared[entry].value);
     });
     std::swap(layout_, spare_);
     identity_ = identity;
@@ -156,14 +147,15 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
 
   template <class Check, class Exchange>
   void call(std::string_view name, const Check& check, const Exchange& exchange) {
-    link_.agree(name, [&](Terms& terms) {
-      terms.add("the batch or the options of the plan in use", identity_);
-      check(terms);
+    link_.agree(name, [&](SharedArguments& shared) {
+      shared.add("the batch or the options of the plan in use", identity_);
+      check(shared);
     });
     link_.exchange(shared_from_this(), exchange);
   }
 
-  void check_gather(const ConstView& x, const View& out, const ConstView& tokens, Terms& terms) {
+  void check_gather(const ConstView& x, const View& out, const ConstView& tokens,
+                    SharedArguments& shared) {
     layout_.require_all_rows("x", x);
     const Indices chosen = tokens ? Indices("tokens", tokens, "tokens", {kAnySize}) : Indices();
     wanted_.resize(chosen ? chosen.size() : layout_.num_tokens());
@@ -182,23 +174,22 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
 
     Digest row;
     for (int axis = 1; axis < x.rank; ++axis) row.add(x.shape[axis]);
-    terms.add("tokens", digest);
-    terms.add("the shape of a row of x", row);
-    terms.add("the type of x", Digest().add(static_cast<int64_t>(x.dtype)));
+    shared.add("tokens", digest);
+    shared.add("the shape of a row of x", row);
+    shared.add("the type of x", Digest().add(static_cast<int64_t>(x.dtype)));
   }
 
   Link link_;
   Setup setup_;
-  std::optional<Plan> checker_;  ///< Never run: a batch is sound if an ordinary plan takes it.
   StepLayout layout_;
   StepLayout spare_;
   Digest identity_;
 
   LayerRun layer_;
-  parallel::TokenFetch fetch_;
+  TokenFetch fetch_;
   std::vector<int64_t> wanted_;
   SplitConvolution convolution_;
-  parallel::SlotTransfer transfer_;
+  SlotTransfer transfer_;
 };
 
 ParallelPlan::ParallelPlan(Communicator& communicator, const Grid& grid, const Batch& batch,

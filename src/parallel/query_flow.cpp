@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 QueryFlow::QueryFlow(const Link& link, Route route)
     : link_(link),
@@ -23,10 +23,10 @@ void QueryFlow::plan(const StepLayout& layout) {
   queries_.resize(place_.shard.count);
   partials_.resize(sent_.size());
 
-  pass_.start_paged(layout);
+  sub_batch_.start_paged(layout);
   for (const RequestLayout& request : layout.requests()) {
     if (request.route != route_) {
-      pass_.add(Piece());
+      sub_batch_.add(SubRequest());
       continue;
     }
     const Interval queries = request.new_tokens();
@@ -34,7 +34,8 @@ void QueryFlow::plan(const StepLayout& layout) {
       Share& share = shares_[p];
       for (const Chunk& chunk : layout.chunks(request, p)) {
         if (chunk.positions.empty()) continue;
-        const Run run{chunk.first_row, pass_.num_rows() + chunk.positions.begin - queries.begin,
+        const Run run{chunk.first_row,
+                      sub_batch_.num_rows() + chunk.positions.begin - queries.begin,
                       chunk.positions.size()};
         Run* last = share.runs.empty() ? nullptr : &share.runs.back();
         if (last != nullptr && last->rank_row + last->count == run.rank_row &&
@@ -46,9 +47,9 @@ void QueryFlow::plan(const StepLayout& layout) {
         share.num_rows += run.count;
       }
     }
-    pass_.add({&request, queries, {0, route_ == Route::kWhole ? queries.end : queries.begin}});
+    sub_batch_.add({&request, queries, {0, route_ == Route::kWhole ? queries.end : queries.begin}});
   }
-  if (route_ == Route::kWhole) pass_.follow_trees();
+  if (route_ == Route::kWhole) sub_batch_.follow_trees();
 }
 
 /// Whole requests are on every PCP rank already.
@@ -78,7 +79,7 @@ void QueryFlow::send_queries(const ConstView& q) {
 void QueryFlow::attend(const KVCache& cache, const RunOptions& options) {
   if (is_idle()) return;
   link_.wait(channel_);
-  const int64_t num_rows = pass_.num_rows();
+  const int64_t num_rows = sub_batch_.num_rows();
   ConstView model = queries_[place_.shard.index];
   model.shape[1] = place_.dcp * num_heads_;
   const View gathered = reserve_rows(gathered_, num_rows, model);
@@ -97,7 +98,7 @@ void QueryFlow::attend(const KVCache& cache, const RunOptions& options) {
 
   const Partial attended = Partial::reserve(attended_, num_rows, model.shape[1], value_dim_);
   const bool counts_sinks = route_ == Route::kWhole && place_.shard.index == 0;
-  pass_.run(gathered, cache, attended, counts_sinks ? options : without_sinks(options));
+  sub_batch_.run(gathered, cache, attended, counts_sinks ? options : without_sinks(options));
 
   for (int64_t d = 0; d < place_.dcp; ++d) {
     partials_[d] = attended.heads(d * num_heads_, num_heads_);
@@ -149,4 +150,4 @@ void QueryFlow::merge_over_pcp(const Partial& total) {
   }
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

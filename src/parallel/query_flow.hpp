@@ -9,11 +9,11 @@
 
 #include "core/buffer.hpp"
 #include "parallel/link.hpp"
-#include "parallel/pass.hpp"
 #include "parallel/rows.hpp"
 #include "parallel/step_layout.hpp"
+#include "parallel/sub_batch.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// Serves the requests of one route: `kWhole` ones see all their keys this way, and `kMoveQueries`
 /// ones the cached keys. Call the four stages in order; each starts the transfer for the next.
@@ -42,17 +42,17 @@ class QueryFlow {
     int64_t num_rows = 0;
   };
 
-  [[nodiscard]] bool is_idle() const { return pass_.num_rows() == 0; }
+  [[nodiscard]] bool is_idle() const { return sub_batch_.num_rows() == 0; }
   [[nodiscard]] bool sends_queries_to(int64_t pcp_index) const;
 
   Link link_;
   Route route_;
   Channel channel_;
-  Place place_;
+  GridPosition place_;
   int64_t num_heads_ = 0;
   int64_t value_dim_ = 0;
   std::vector<Share> shares_;
-  Pass pass_;
+  SubBatch sub_batch_;
 
   std::vector<Buffer> sent_;
   std::vector<Buffer> received_;
@@ -63,4 +63,4 @@ class QueryFlow {
   Merger merger_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -9,7 +9,7 @@
 #include "core/tasks.hpp"
 #include "splitfuse/merge.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 namespace {
 
 int64_t row_bytes(const ConstView& view) {
@@ -125,4 +125,4 @@ void Merger::merge_into(const Partial& target) {
   lses_.clear();
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -10,7 +10,7 @@
 #include "core/buffer.hpp"
 #include "splitfuse/view.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// Copies between arrays of one shape and type, at any strides.
 void copy_array(const ConstView& from, const View& to);
@@ -63,4 +63,4 @@ class Merger {
   std::vector<ConstView> lses_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -1,13 +1,11 @@
 #include "parallel/slot_transfer.hpp"
 
-#include <algorithm>
-
 #include "core/arrays.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
-void SlotTransfer::prepare(const Place& place, const KVCache& cache, const SlotCopies& copies,
-                           Terms& terms) {
+void SlotTransfer::prepare(const GridPosition& place, const KVCache& cache,
+                           const SlotCopies& copies, SharedArguments& shared) {
   const Indices sources("sources", copies.sources, "copies", {kAnySize});
   const Indices targets("targets", copies.targets, "copies", {sources.size()});
   const Indices source_shards("source_shards", copies.source_shards, "copies", {sources.size()});
@@ -28,10 +26,10 @@ void SlotTransfer::prepare(const Place& place, const KVCache& cache, const SlotC
       peers_[from].targets.push_back(targets.checked(pair, 0, last_slot));
     shards.add(from).add(to);
   }
-  terms.add("the shards of the copies", shards);
+  shared.add("the shards of the copies", shards);
 }
 
-void SlotTransfer::run(const Place& place, KVCache& cache) {
+void SlotTransfer::run(const GridPosition& place, KVCache& cache) {
   for (int64_t shard = 0; shard < place.shard.count; ++shard) {
     Peer& peer = peers_[shard];
     peer.sent.reserve(cache, std::ssize(peer.sources), std::ssize(peer.sources));
@@ -48,4 +46,4 @@ void SlotTransfer::run(const Place& place, KVCache& cache) {
   }
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -3,12 +3,12 @@
 #include <cstdint>
 #include <vector>
 
+#include "parallel/grid_position.hpp"
+#include "parallel/kv_message.hpp"
 #include "parallel/link.hpp"
-#include "parallel/parcel.hpp"
-#include "parallel/place.hpp"
 #include "splitfuse/step.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// Copies cached tokens from slot to slot, where the two may lie in different shards.
 class SlotTransfer {
@@ -16,19 +16,20 @@ class SlotTransfer {
   explicit SlotTransfer(const Link& link) : link_(link) {}
 
   /// Checks the copies, and sorts those that concern this rank by the other shard.
-  void prepare(const Place& place, const KVCache& cache, const SlotCopies& copies, Terms& terms);
-  void run(const Place& place, KVCache& cache);
+  void prepare(const GridPosition& place, const KVCache& cache, const SlotCopies& copies,
+               SharedArguments& shared);
+  void run(const GridPosition& place, KVCache& cache);
 
  private:
   struct Peer {
     std::vector<int64_t> sources;
     std::vector<int64_t> targets;
-    Parcel sent;
-    Parcel received;
+    KvMessage sent;
+    KvMessage received;
   };
 
   Link link_;
   std::vector<Peer> peers_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

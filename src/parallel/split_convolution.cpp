@@ -5,7 +5,7 @@
 #include "core/arrays.hpp"
 #include "parallel/rows.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 namespace {
 
 /// The positions whose inputs a convolution needs before `positions`.
@@ -16,7 +16,8 @@ Interval border_of(Interval positions, int64_t history) {
 
 }  // namespace
 
-void SplitConvolution::prepare(const StepLayout& layout, const Arguments& arguments, Terms& terms) {
+void SplitConvolution::prepare(const StepLayout& layout, const Arguments& arguments,
+                               SharedArguments& shared) {
   const auto& [x, weight, state, out, options] = arguments;
   require_shape("x", x, "rows, channels", {kAnySize, kAnySize});
   layout.require_all_rows("x", x);
@@ -78,12 +79,12 @@ void SplitConvolution::prepare(const StepLayout& layout, const Arguments& argume
       written.add(token);
     }
   }
-  terms.add("the channels of x", x.shape[1]);
-  terms.add("the type of x", Digest().add(static_cast<int64_t>(x.dtype)));
-  terms.add("the width of weight", weight.shape[0]);
-  terms.add("residual", options.residual ? 1 : 0);
-  terms.add("zero_start", options.zero_start ? 1 : 0);
-  terms.add("which tokens have writes", written);
+  shared.add("the channels of x", x.shape[1]);
+  shared.add("the type of x", Digest().add(static_cast<int64_t>(x.dtype)));
+  shared.add("the width of weight", weight.shape[0]);
+  shared.add("residual", options.residual ? 1 : 0);
+  shared.add("zero_start", options.zero_start ? 1 : 0);
+  shared.add("which tokens have writes", written);
 }
 
 /// The new tokens just before each of its chunks, and then those that go into the state.
@@ -166,4 +167,4 @@ void SplitConvolution::run(const StepLayout& layout, const Arguments& arguments,
   }
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -9,7 +9,7 @@
 #include "parallel/token_fetch.hpp"
 #include "splitfuse/convolution.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// The convolution on one rank's rows. Each chunk becomes a request of its own, whose state is the
 /// inputs before it, from the caller's state or from the ranks that have them.
@@ -24,7 +24,7 @@ class SplitConvolution {
   };
 
   /// Checks the arguments, and copies the indices that `run` needs.
-  void prepare(const StepLayout& layout, const Arguments& arguments, Terms& terms);
+  void prepare(const StepLayout& layout, const Arguments& arguments, SharedArguments& shared);
   void run(const StepLayout& layout, const Arguments& arguments, TokenFetch& fetch);
 
  private:
@@ -47,4 +47,4 @@ class SplitConvolution {
   Buffer inputs_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -5,12 +5,13 @@
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 void StepLayout::assign(const Setup& setup, const Batch& batch, const Causal& causal) {
   setup_ = &setup;
-  band_ = Band::from(setup.window);
-  read_requests(batch, causal);
+  batch_.causal.assign(causal, setup.rules.max_requests);
+  batch_.assign(batch, setup.rules);
+  read_requests(batch);
   int64_t num_rows = 0;
   has_split_requests_ = false;
   for (RequestLayout& request : requests_) {
@@ -23,55 +24,32 @@ void StepLayout::assign(const Setup& setup, const Batch& batch, const Causal& ca
   list_rows(num_rows);
 }
 
-void StepLayout::read_requests(const Batch& batch, const Causal& causal) {
-  const Indices q_lens("q_lens", batch.q_lens, "requests", {kAnySize});
-  const Indices kv_lens("kv_lens", batch.kv_lens, "requests", {q_lens.size()});
-  const ConstView& flags = causal.per_request;
-  const auto is_causal = [&](int64_t index) {
-    if (!flags) return causal.all;
-    if (flags.dtype == DType::kBool) return flags.data[index * flags.strides[0]] != std::byte{0};
-    return Indices("causal", flags, "requests", {q_lens.size()})[index] != 0;
-  };
-  all_causal_ = causal.all;
-  has_causal_flags_ = static_cast<bool>(flags);
-  causal_flags_.clear();
+void StepLayout::read_requests(const Batch& batch) {
   requests_.clear();
-  int64_t num_tokens = 0;
-  for (int64_t index = 0; index < q_lens.size(); ++index) {
+  for (const Request& request : batch_.requests) {
+    const int64_t index = std::ssize(requests_);
     requests_.push_back({.index = index,
-                         .q_len = q_lens.checked(index, 0, limits::kMaxTokens - num_tokens),
-                         .kv_len = kv_lens.checked(index, 0, limits::kMaxLength),
-                         .first_token = num_tokens,
-                         .causal = is_causal(index)});
-    causal_flags_.push_back(requests_.back().causal ? 1 : 0);
-    num_tokens += requests_.back().q_len;
+                         .q_len = request.q_len,
+                         .kv_len = request.keys.kv_len,
+                         .first_token = request.first_row,
+                         .causal = batch_.causal.of(index)});
   }
-  restore_order_.resize(num_tokens);
+  restore_order_.resize(batch_.num_tokens);
 
   parents_.clear();
-  if (!batch.parents) return;
-  const Indices parents("parents", batch.parents, "tokens", {num_tokens});
+  if (batch_.nodes.empty()) return;
+  const Indices parents("parents", batch.parents, "tokens", {batch_.num_tokens});
   for (const RequestLayout& request : requests_) {
     for (int64_t index = 0; index < request.q_len; ++index) {
       parents_.push_back(parents.checked(request.first_token + index, -1, index - 1));
     }
   }
-  if (std::ranges::none_of(requests_, [&](const auto& request) { return branches(request); })) {
-    parents_.clear();
-  }
-}
-
-bool StepLayout::branches(const RequestLayout& request) const {
-  for (int64_t index = 0; index < request.q_len && !parents_.empty(); ++index) {
-    if (parents_[request.first_token + index] != index - 1) return true;
-  }
-  return false;
 }
 
 Route StepLayout::choose_route(const RequestLayout& request) const {
-  const Place& place = this->place();
+  const GridPosition& place = this->place();
   if (place.shard.count == 1 || request.q_len <= setup_->options.decode_threshold ||
-      request.q_len > request.kv_len || branches(request)) {
+      request.q_len > request.kv_len || batch_.requests[request.index].branches()) {
     return Route::kWhole;
   }
   const int64_t context = visible_context(request).size();
@@ -107,7 +85,7 @@ std::array<Chunk, 2> StepLayout::chunks(const RequestLayout& request, int64_t pc
 Interval StepLayout::visible(const RequestLayout& request, Interval queries) const {
   if (queries.empty()) return {};
   const KeyOrder keys{.shard = {}, .kv_len = request.kv_len, .cached_len = request.kv_len};
-  const Band band = request.causal ? band_.causal() : band_;
+  const Band band = batch_.requests[request.index].band;
   if (band.left + band.right < 0) return {};  // A window wholly ahead of a causal query.
   return {keys.visible(queries.begin, band).lo, keys.visible(queries.end - 1, band).hi};
 }
@@ -188,15 +166,11 @@ void StepLayout::list_rows(int64_t num_rows) {
   }
 }
 
-Causal StepLayout::causal() const {
-  return has_causal_flags_ ? Causal(ConstView(causal_flags_)) : Causal(all_causal_);
-}
-
 bool StepLayout::has(Route route) const {
   return std::ranges::find(requests_, route, &RequestLayout::route) != requests_.end();
 }
 
-void StepLayout::add_terms(Terms& terms) const {
+void StepLayout::add_shared(SharedArguments& shared) const {
   Digest q_lens;
   Digest kv_lens;
   Digest causal;
@@ -207,12 +181,12 @@ void StepLayout::add_terms(Terms& terms) const {
     causal.add(request.causal ? 1 : 0);
   }
   for (const int64_t parent : parents_) parents.add(parent);
-  terms.add("the number of requests in the batch", std::ssize(requests_));
-  terms.add("the batch's q_lens", q_lens);
-  terms.add("the batch's kv_lens", kv_lens);
-  terms.add("the batch's parents", parents);
-  terms.add("causal", causal);
-  terms.add("window", Digest().add(band_.left).add(band_.right));
+  shared.add("the number of requests in the batch", std::ssize(requests_));
+  shared.add("the batch's q_lens", q_lens);
+  shared.add("the batch's kv_lens", kv_lens);
+  shared.add("the batch's parents", parents);
+  shared.add("causal", causal);
+  shared.add("window", Digest().add(setup_->rules.band.left).add(setup_->rules.band.right));
 }
 
 void StepLayout::require_all_rows(std::string_view name, const ConstView& array) const {
@@ -221,4 +195,4 @@ void StepLayout::require_all_rows(std::string_view name, const ConstView& array)
           array.shape[0], num_rows());
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -9,17 +9,18 @@
 #include <string_view>
 #include <vector>
 
-#include "batch/visibility.hpp"
+#include "batch/checked_batch.hpp"
+#include "parallel/grid_position.hpp"
 #include "parallel/interval.hpp"
 #include "parallel/link.hpp"
-#include "parallel/place.hpp"
 #include "splitfuse/parallel_plan.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// What stays the same from step to step.
 struct Setup {
-  Place place;
+  GridPosition place;
+  BatchRules rules;  ///< With the heads of the DCP group.
   CacheGeometry geometry;
   int64_t num_q_heads = 0;  ///< Of this rank.
   Window window;
@@ -59,15 +60,16 @@ struct Chunk {
 
 class StepLayout {
  public:
-  /// A `Plan` with the same options has accepted `batch` and `causal`.
+  /// Checks the batch, which has this rank's shard.
   void assign(const Setup& setup, const Batch& batch, const Causal& causal);
   /// The flags last assigned, for the next step.
-  [[nodiscard]] Causal causal() const;
-  void add_terms(Terms& terms) const;
+  [[nodiscard]] Causal causal() const { return batch_.causal.view(); }
+  [[nodiscard]] const CheckedBatch& batch() const { return batch_; }
+  void add_shared(SharedArguments& shared) const;
   void require_all_rows(std::string_view name, const ConstView& array) const;
 
   [[nodiscard]] const Setup& setup() const { return *setup_; }
-  [[nodiscard]] const Place& place() const { return setup_->place; }
+  [[nodiscard]] const GridPosition& place() const { return setup_->place; }
   /// The cache's heads that the queries of a DCP index attend to.
   [[nodiscard]] HeadRange kv_heads_of(int64_t dcp_index) const {
     return share_of_heads(setup_->geometry.num_kv_heads, dcp_index, place().dcp);
@@ -101,20 +103,16 @@ class StepLayout {
   }
 
  private:
-  void read_requests(const Batch& batch, const Causal& causal);
-  [[nodiscard]] bool branches(const RequestLayout& request) const;
+  void read_requests(const Batch& batch);
   [[nodiscard]] Route choose_route(const RequestLayout& request) const;
   [[nodiscard]] int64_t rows_of(const RequestLayout& request) const;
   void copy_page_table(const ConstView& table);
   void list_rows(int64_t num_rows);
 
   const Setup* setup_ = nullptr;
-  Band band_;
+  CheckedBatch batch_;
   std::vector<RequestLayout> requests_;
   bool has_split_requests_ = false;
-  bool all_causal_ = true;
-  bool has_causal_flags_ = false;
-  std::vector<int64_t> causal_flags_;
   std::vector<int64_t> parents_;
   std::vector<int32_t> page_table_;
   int64_t table_width_ = 0;
@@ -126,4 +124,4 @@ class StepLayout {
   std::vector<bool> is_split_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -2,11 +2,11 @@
 
 #include "parallel/rows.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 void TokenFetch::run(const StepLayout& layout, const ConstView& x, const Wishes& wishes,
                      const View& out) {
-  const Place& place = layout.place();
+  const GridPosition& place = layout.place();
   const int64_t num_rows = layout.num_rows();
   const std::span<const int64_t> homes = layout.restore_order();
   peers_.resize(place.pcp);
@@ -49,4 +49,4 @@ void TokenFetch::run(const StepLayout& layout, const ConstView& x, const Wishes&
   }
 }
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -9,7 +9,7 @@
 #include "parallel/step_layout.hpp"
 #include "splitfuse/view.hpp"
 
-namespace splitfuse::parallel {
+namespace splitfuse::detail::parallel {
 
 /// Brings each PCP rank the rows that it wants of an array that is divided like the queries.
 class TokenFetch {
@@ -36,4 +36,4 @@ class TokenFetch {
   std::vector<int64_t> rows_;
 };
 
-}  // namespace splitfuse::parallel
+}  // namespace splitfuse::detail::parallel

@@ -1,22 +1,14 @@
 #include "plan/arguments.hpp"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
-#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "core/float_mode.hpp"
-#include "splitfuse/limits.hpp"
+#include "plan/run_arrays.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 namespace {
-
-/// In bytes. An axis of size 1 is broadcast.
-int64_t stride_of(const ConstView& view, int axis) {
-  return view.shape[axis] == 1 ? 0 : view.strides[axis] * size_of(view.dtype);
-}
 
 void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& given) {
   const auto check = [](std::string_view name, int64_t expected, int64_t actual) {
@@ -34,8 +26,8 @@ void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& g
 /// The arrays that have the token axes of `q`: [tokens], or [requests, queries].
 class TokenAxes {
  public:
-  TokenAxes(const ConstView& q, const CheckedBatch& batch) : q_(q) {
-    require_query_axes(q, batch.num_tokens);
+  TokenAxes(const ConstView& q, const CheckedBatch& batch, int64_t num_rows) : q_(q) {
+    require_query_axes(q, num_rows);
     require(!by_request() ||
                 (q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len),
             "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
@@ -123,18 +115,15 @@ TokenInput per_pair(std::string_view name, const ConstView& view, const CheckedB
 
 /// Of [rows, heads, dim] or [pages, rows, heads, dim]. The keys are split where the cache's are.
 KeySource unpaged_source(const ConstView& keys, const ConstView& values, const KeySource& cache) {
-  const auto plane_of = [](const ConstView& view, int32_t first, int32_t dim) {
-    return Plane{.data = view.data + (is_empty(view) ? 0 : first * size_of(view.dtype)),
-                 .dtype = view.dtype,
-                 .dim = dim,
-                 .page_stride = view.rank == 4 ? stride_of(view, 0) : 0,
-                 .head_stride = stride_of(view, view.rank - 2),
-                 .row_stride = stride_of(view, view.rank - 3)};
+  const auto rows_of = [](const ConstView& view, int64_t begin, int64_t end) {
+    const Format& format = find_format("rows", to_string(view.dtype));
+    return PagedRows(heads_first(view, Layout::kNHD).slice(3, begin, end), format);
   };
   KeySource source;
-  source.keys = plane_of(keys, 0, cache.keys.dim);
-  if (cache.rope) source.rope = plane_of(keys, cache.keys.dim, cache.rope.dim);
-  source.values = plane_of(values, 0, cache.values.dim);
+  if (is_empty(keys)) return source;
+  source.keys = rows_of(keys, 0, cache.keys.dim);
+  if (cache.rope) source.rope = rows_of(keys, cache.keys.dim, last_size(keys));
+  source.values = rows_of(values, 0, cache.values.dim);
   return source;
 }
 
@@ -153,10 +142,11 @@ void add_sinks(const RunOptions& options, int64_t kv_heads, Call& call) {
   require_rows("sink_keys", keys);
   require_rows("sink_values", values);
   call.num_sinks = static_cast<int32_t>(keys.shape[0]);
-  if (call.num_sinks != 0) call.sinks = unpaged_source(keys, values, call.cache);
+  call.sinks = unpaged_source(keys, values, call.cache);
 }
 
-void add_score_options(const RunOptions& options, const CheckedBatch& batch, Call& call) {
+void add_score_options(const RunOptions& options, const CheckedBatch& batch, int64_t heads,
+                       Call& call) {
   const DefaultFloatMode mode;
   call.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(double{1} * call.head_dim)));
   require(std::isfinite(call.scale), "scale is {}, but must be finite", call.scale);
@@ -166,15 +156,15 @@ void add_score_options(const RunOptions& options, const CheckedBatch& batch, Cal
             "softcap is {}, but must be positive and finite (1e-30 to 1e30), or left out",
             call.softcap);
   }
-  call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, call.num_q_heads);
-  call.sink_logits = per_head("sink_logits", options.sink_logits, call.num_q_heads);
+  call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, heads);
+  call.sink_logits = per_head("sink_logits", options.sink_logits, heads);
   if (options.mask) {
     require_dtype("mask", options.mask, DType::kBool);
-    call.mask = per_pair("mask", options.mask, batch, call.num_q_heads);
+    call.mask = per_pair("mask", options.mask, batch, heads);
   }
   if (options.bias) {
     require_float("bias", options.bias);
-    call.bias = per_pair("bias", options.bias, batch, call.num_q_heads);
+    call.bias = per_pair("bias", options.bias, batch, heads);
   }
 }
 
@@ -188,20 +178,8 @@ void check_output(std::string_view name, const ConstView& output, const ConstVie
   const bool in_place = output.data == q.data && output.rank == q.rank && output.dtype == q.dtype &&
                         output.strides == q.strides && last_size(output) <= last_size(q);
   if (!in_place) require_apart(name, output, "q", q);
-  const std::array<std::pair<std::string_view, const ConstView*>, 9> inputs{{
-      {"q_rope", &options.q_rope},
-      {"new_keys", &options.new_keys},
-      {"new_values", &options.new_values},
-      {"sink_keys", &options.sink_keys},
-      {"sink_values", &options.sink_values},
-      {"sink_logits", &options.sink_logits},
-      {"alibi_slopes", &options.alibi_slopes},
-      {"mask", &options.mask},
-      {"bias", &options.bias},
-  }};
-  for (const auto& [input_name, input] : inputs) {
-    if (*input) require_apart(name, output, input_name, *input);
-  }
+  for (const RunArray& input : kRunArrays)
+    require_apart(name, output, input.name, options.*input.member);
 }
 
 }  // namespace
@@ -218,9 +196,9 @@ void require_query_axes(const ConstView& q, int64_t num_tokens) {
   require(rows >= num_tokens, "q has {} rows, but q_lens has {} tokens", rows, num_tokens);
 }
 
-Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q_heads,
-               const ConstView& q, const CacheStorage& cache, const View& out,
-               const RunOptions& options) {
+Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArguments& arguments,
+               int64_t num_rows, int64_t num_q_heads) {
+  const auto& [q, cache, out, options] = arguments;
   const CacheGeometry& geometry = rules.geometry;
   check_geometry_matches(geometry, cache.geometry);
   Call call;
@@ -230,9 +208,9 @@ Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q
   call.head_dim = static_cast<int32_t>(geometry.head_dim);
   call.value_dim = static_cast<int32_t>(geometry.value_dim);
   call.page_size = geometry.page_size;
-  call.cache = cache.planes;
+  call.cache = cache.arrays;
 
-  const TokenAxes axes(q, batch);
+  const TokenAxes axes(q, batch, num_rows);
   if (options.q_rope) {
     axes.check("q_rope", options.q_rope, num_q_heads, kAnySize);
     require_dtype("q_rope", options.q_rope, q.dtype);
@@ -245,15 +223,15 @@ Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q
   if (rules.separate_new_kv) {
     axes.check("new_keys", options.new_keys, geometry.num_kv_heads, call.head_dim);
     axes.check("new_values", options.new_values, geometry.num_kv_heads, call.value_dim);
-    call.fresh = unpaged_source(options.new_keys, options.new_values, call.cache);
-    call.fresh_by_request = axes.by_request();
+    call.new_kv = unpaged_source(options.new_keys, options.new_values, call.cache);
+    call.new_kv_by_request = axes.by_request();
   } else {
     require(!options.new_keys && !options.new_values,
             "{} is given, but the plan was not made with separate_new_kv",
             options.new_keys ? "new_keys" : "new_values");
   }
   add_sinks(options, geometry.num_kv_heads, call);
-  add_score_options(options, batch, call);
+  add_score_options(options, batch, rules.num_q_heads, call);
 
   axes.check("out", out, num_q_heads, call.value_dim);
   require<TypeError>(out.dtype == q.dtype || out.dtype == DType::kFloat32,
@@ -269,4 +247,4 @@ Call make_call(const CheckedBatch& batch, const BatchRules& rules, int64_t num_q
   return call;
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -1,27 +1,11 @@
 #include "splitfuse/merge.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
-#include "core/arithmetic.hpp"
-#include "core/arrays.hpp"
-#include "core/tasks.hpp"
-#include "kernel/kernels.hpp"
-#include "kernel/merge_row.hpp"
+#include "cpu/backend.hpp"
 
 namespace splitfuse {
 namespace {
-
-/// An index on each leading axis, and 0 on the others.
-using RowIndex = ConstView::Axes;
-
-template <class Byte>
-Byte* row_of(const BasicView<Byte>& view, const RowIndex& index) {
-  int64_t offset = 0;
-  for (int axis = 0; axis < view.rank; ++axis) offset += index[axis] * view.strides[axis];
-  return view.data + offset * size_of(view.dtype);
-}
 
 /// `view` has the first `rank` axes of `model`.
 void require_axes(std::string_view name, const ConstView& view, const ConstView& model, int rank) {
@@ -77,27 +61,7 @@ void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, con
     check_overlap(name, result, "lses", lses);
   }
   require_apart("lse", lse, "out", out);
-  if (is_empty(out)) return;
-
-  int64_t num_rows = 1;
-  for (int axis = 0; axis < model.rank - 1; ++axis) num_rows *= model.shape[axis];
-  const Kernels& code = kernels();
-  run_ranges(num_rows, std::ssize(outs) * dim * 4, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      RowIndex index{};
-      for (int64_t axis = model.rank - 2, rest = row; axis >= 0; rest /= model.shape[axis--]) {
-        index[axis] = rest % model.shape[axis];
-      }
-      const auto part = [&](int64_t number) {
-        return PartialRow{row_of(outs[number], index),
-                          outs[number].dtype,
-                          {*reinterpret_cast<const float*>(row_of(lses[number], index))}};
-      };
-      const float merged =
-          merge_row(code, std::ssize(outs), part, dim, row_of(out, index), out.dtype);
-      if (lse) std::memcpy(row_of(lse, index), &merged, sizeof(merged));
-    }
-  });
+  if (!is_empty(out)) CpuBackend::instance().merge(outs, lses, out, lse);
 }
 
 }  // namespace splitfuse

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace splitfuse {
+namespace splitfuse::detail {
 namespace {
 
 /// A shorter prefix does not repay its partial results.
@@ -60,4 +60,4 @@ void SharedPrefixes::descend(size_t begin, size_t end, size_t first_page, int ne
   }
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

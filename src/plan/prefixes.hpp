@@ -6,7 +6,7 @@
 
 #include "batch/checked_batch.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
 /// Finds, from the page table alone, the leading pages that requests have in common. Prefixes
 /// nest: some of the requests that share a system prompt may also share a document after it.
@@ -42,4 +42,4 @@ class SharedPrefixes {
   std::vector<Prefix> prefixes_;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

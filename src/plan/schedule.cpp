@@ -5,24 +5,24 @@
 
 #include "core/arithmetic.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 namespace {
 
 /// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
 constexpr int64_t kItemsPerRequest = 512;
-constexpr int64_t kMinPieceKeys = 512;
+constexpr int64_t kMinSplitKeys = 512;
 /// Reading a key from memory takes about as long as multiplying it with this many rows.
 constexpr int64_t kRowsPerRead = 16;
 /// Loading a row's query and storing its result take about as long as this many keys.
 constexpr int64_t kKeysPerRow = 16;
 
-/// A piece starts on cold memory and writes a partial for each row, and must be long enough to hide
-/// that. It is cut shorter for a long request, which may have the machine to itself, and for a
+/// A key split starts on cold memory and writes a partial for each row, and must be long enough to
+/// hide that. It is cut shorter for a long request, which may have the machine to itself, and for a
 /// decode that would make fewer than 32 items.
-int64_t min_piece_keys(int64_t rows, int64_t keys, int64_t num_kv_heads) {
-  constexpr int64_t kLong = 2 * kMinPieceKeys;
+int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads) {
+  constexpr int64_t kLong = 2 * kMinSplitKeys;
   const bool wants_items = keys >= 32 * kLong || (rows <= 8 && num_kv_heads * keys < 32 * kLong);
-  return wants_items ? kMinPieceKeys : kLong;
+  return wants_items ? kMinSplitKeys : kLong;
 }
 
 /// With the costliest first, eight items to a thread end within a few percent of each other. In a
@@ -58,8 +58,8 @@ void Schedule::assign(const CheckedBatch& batch, int num_threads) {
   const int64_t target = target_cost(total_cost, num_threads);
   for (int32_t number = 0; number < std::ssize(spans); ++number) add_items(number, target);
   std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
-    return std::tie(b.cost, a.span, a.piece, a.first_head, a.first_row) <
-           std::tie(a.cost, b.span, b.piece, b.first_head, b.first_row);
+    return std::tie(b.cost, a.span, a.key_split, a.first_head, a.first_row) <
+           std::tie(a.cost, b.span, b.key_split, b.first_head, b.first_row);
   });
 }
 
@@ -72,46 +72,46 @@ void Schedule::add_spans(const CheckedBatch& batch) {
     const auto members = prefixes_.members(prefix);
     int64_t num_tokens = 0;
     for (const auto& member : members) num_tokens += batch.requests[member.request].q_len;
-    const int32_t pieces = add_span(members[0].request, num_tokens, prefix.keys, true);
+    const int32_t splits = add_span(members[0].request, num_tokens, prefix.keys, true);
     for (const auto& member : members) {
       shares_[member.request].own_from = prefix.keys.hi;
-      shares_[member.request].num_pieces += pieces;
+      shares_[member.request].num_splits += splits;
     }
   }
   for (int32_t number = 0; number < std::ssize(batch.requests); ++number) {
     const Request& request = batch.requests[number];
     if (request.q_len == 0) continue;
     const KeyRange own = request.visible & KeyRange{shares_[number].own_from, INT32_MAX};
-    shares_[number].num_pieces += add_span(number, request.q_len, own, false);
+    shares_[number].num_splits += add_span(number, request.q_len, own, false);
   }
 }
 
-/// Returns the number of its pieces.
+/// Returns the number of its splits.
 int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared) {
   const int64_t rows = num_tokens * group_;
   const int64_t wanted = kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep));
-  const int64_t most = keys.size() / min_piece_keys(rows, keys.size(), num_kv_heads_);
+  const int64_t most = keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_);
   const int64_t length = std::max(keys.size(), 1);
-  const int64_t piece_keys =
+  const int64_t split_keys =
       round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);
   spans.push_back({.num_tokens = num_tokens,
                    .request = request,
                    .keys = keys,
-                   .num_pieces = static_cast<int32_t>(ceil_div(length, piece_keys)),
-                   .piece_keys = static_cast<int32_t>(piece_keys),
+                   .num_splits = static_cast<int32_t>(ceil_div(length, split_keys)),
+                   .split_keys = static_cast<int32_t>(split_keys),
                    .is_shared = is_shared});
-  return spans.back().num_pieces;
+  return spans.back().num_splits;
 }
 
 void Schedule::add_tokens(const CheckedBatch& batch) {
   tokens.clear();
   split_tokens.clear();
-  num_slots = 0;
+  num_partials = 0;
   for (size_t number = 0; number < shares_.size(); ++number) {
     Share& share = shares_[number];
-    if (share.num_pieces == 1) share.num_pieces = 0;  // Straight into the output.
-    share.first_slot = num_slots;
-    num_slots += int64_t{share.num_pieces} * batch.requests[number].q_len;
+    if (share.num_splits == 1) share.num_splits = 0;  // Straight into the output.
+    share.first_partial = num_partials;
+    num_partials += int64_t{share.num_splits} * batch.requests[number].q_len;
   }
   for (size_t number = 0; number < spans.size(); ++number) {
     Span& span = spans[number];
@@ -131,16 +131,16 @@ void Schedule::add_members(const CheckedBatch& batch, int32_t number, const Span
   Share& share = shares_[number];
   for (int32_t index = 0; index < request.q_len; ++index) {
     const TokenPlace place{number, index, request.first_row + index};
-    const PartialSlots slots{share.first_slot + int64_t{index} * share.num_pieces,
-                             share.num_pieces};
+    const Partials partials{share.first_partial + int64_t{index} * share.num_splits,
+                            share.num_splits};
     tokens.push_back({.place = place,
                       .position = batch.position(request, index),
                       .visible = batch.visible(request, index) & span.keys,
-                      .slots = slots,
-                      .first_piece = share.next_piece});
-    if (slots.count != 0 && !span.is_shared) split_tokens.push_back({place, slots});
+                      .partials = partials,
+                      .first_split = share.next_split});
+    if (partials.count != 0 && !span.is_shared) split_tokens.push_back({place, partials});
   }
-  share.next_piece += span.num_pieces;
+  share.next_split += span.num_splits;
 }
 
 /// For one KV head, in multiply-adds.
@@ -159,7 +159,7 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   Span& span = spans[number];
   const int64_t rows = span.num_tokens * group_;
   const auto estimate = [&](int64_t num_rows) {
-    return (std::min(num_rows, rows) + kRowsPerRead) * span.piece_keys * width_;
+    return (std::min(num_rows, rows) + kRowsPerRead) * span.split_keys * width_;
   };
   int64_t most_rows = kMaxItemRows;
   while (most_rows > kRowStep && estimate(most_rows) > target_cost) most_rows /= 2;
@@ -170,9 +170,9 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   const int64_t item_heads = ceil_div(num_kv_heads_, ceil_div(num_kv_heads_, most_heads));
   max_item_rows = std::max(max_item_rows, padded_rows * item_heads);
 
-  for (int32_t piece = 0; piece < span.num_pieces; ++piece) {
-    const int32_t first_key = span.keys.lo + piece * span.piece_keys;
-    const KeyRange keys = span.keys & KeyRange{first_key, first_key + span.piece_keys};
+  for (int32_t key_split = 0; key_split < span.num_splits; ++key_split) {
+    const int32_t first_key = span.keys.lo + key_split * span.split_keys;
+    const KeyRange keys = span.keys & KeyRange{first_key, first_key + span.split_keys};
     for (int64_t row = 0; row < rows; row += item_rows) {
       const int64_t num_rows = std::min(item_rows, rows - row);
       const int64_t cost = cost_of(span, row, num_rows, keys);
@@ -185,7 +185,7 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
                          .span = number,
                          .first_head = static_cast<int32_t>(head),
                          .num_heads = static_cast<int32_t>(num_heads),
-                         .piece = piece,
+                         .key_split = key_split,
                          .keys = keys});
       }
     }
@@ -196,21 +196,21 @@ int64_t Schedule::reserve(const BatchRules& rules) {
   const int64_t max_spans = rules.max_requests * (share_prefixes_ ? 2 : 1);
   const int64_t max_tokens =
       rules.max_tokens * (share_prefixes_ ? SharedPrefixes::kMaxNesting + 1 : 1);
-  const int64_t max_pieces = std::max<int64_t>(
-      std::min(kItemsPerRequest / num_kv_heads_, rules.max_kv_len / kMinPieceKeys), 1);
+  const int64_t max_splits = std::max<int64_t>(
+      std::min(kItemsPerRequest / num_kv_heads_, rules.max_kv_len / kMinSplitKeys), 1);
   // A span that is cut makes at most kItemsPerRequest items, each of at most kRowStep rows.
   const int64_t uncut_items = num_kv_heads_ * (max_tokens * group_ / kRowStep + max_spans);
   spans.reserve(max_spans);
   tokens.reserve(max_tokens);
-  items.reserve(std::min(uncut_items * max_pieces, uncut_items + max_spans * kItemsPerRequest));
+  items.reserve(std::min(uncut_items * max_splits, uncut_items + max_spans * kItemsPerRequest));
   split_tokens.reserve(rules.max_tokens);
   shares_.reserve(rules.max_requests);
   if (share_prefixes_) prefixes_.reserve(rules.max_requests);
 
-  const int64_t slots_per_span = kItemsPerRequest * kRowStep / (num_kv_heads_ * group_);
-  const int64_t cut_slots =
-      max_pieces == 1 ? 0 : std::min(max_tokens * max_pieces, max_spans * slots_per_span);
-  return cut_slots + (share_prefixes_ ? max_tokens : 0);
+  const int64_t partials_per_span = kItemsPerRequest * kRowStep / (num_kv_heads_ * group_);
+  const int64_t cut_partials =
+      max_splits == 1 ? 0 : std::min(max_tokens * max_splits, max_spans * partials_per_span);
+  return cut_partials + (share_prefixes_ ? max_tokens : 0);
 }
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

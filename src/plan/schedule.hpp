@@ -3,45 +3,31 @@
 #include <cstdint>
 #include <vector>
 
+#include "backend/work.hpp"
 #include "batch/checked_batch.hpp"
-#include "kernel/work.hpp"
 #include "plan/prefixes.hpp"
 
-namespace splitfuse {
+namespace splitfuse::detail {
 
-/// A token whose partial results are merged after the work items have run.
-struct SplitToken {
-  TokenPlace place;
-  PartialSlots slots;
-};
-
-/// A step's work, divided: a plain value that runs no kernel.
+/// Divides a step's work, and runs no kernel.
 ///
 /// Cutting keys changes the rounding, so where they are cut follows from the request alone. Cutting
 /// rows and heads changes no bit, so it follows from the batch and the thread count.
-class Schedule {
+class Schedule : public Work {
  public:
   Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool share_prefixes);
 
   void assign(const CheckedBatch& batch, int num_threads);
-  /// Takes the memory for any batch within the rules, and returns the most slots that one needs.
+  /// Takes the memory for any batch within the rules, and returns the most partials that one needs.
   int64_t reserve(const BatchRules& rules);
-
-  std::vector<Span> spans;
-  std::vector<Token> tokens;
-  std::vector<WorkItem> items;  ///< The costliest first.
-  std::vector<SplitToken> split_tokens;
-  int64_t num_slots = 0;
-  int64_t max_item_rows = 0;  ///< Over all the heads of an item, with padding.
-  int64_t total_cost = 0;
 
  private:
   /// How a request's keys are spread over spans.
   struct Share {
     int32_t own_from = 0;
-    int32_t num_pieces = 0;
-    int32_t next_piece = 0;
-    int64_t first_slot = 0;
+    int32_t num_splits = 0;
+    int32_t next_split = 0;
+    int64_t first_partial = 0;
   };
 
   void add_spans(const CheckedBatch& batch);
@@ -61,4 +47,4 @@ class Schedule {
   std::vector<Share> shares_;
 };
 
-}  // namespace splitfuse
+}  // namespace splitfuse::detail

@@ -18,7 +18,7 @@ add_subdirectory(ranks)
 add_subdirectory(../fuzz fuzz)
 
 file(GLOB test_sources CONFIGURE_DEPENDS ${SPLITFUSE_TEST_FILES})
-add_executable(splitfuse_tests ${test_sources})
+add_executable(splitfuse_tests ${test_sources} ${PROJECT_SOURCE_DIR}/src/core/cpu_quota.cpp)
 target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtest_main
   OpenMP::OpenMP_CXX Threads::Threads)
 target_include_directories(splitfuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

@@ -8,13 +8,18 @@
 #include <map>
 
 #include "core/cpu_quota.hpp"
-#include "simd/cpu.hpp"
 #include "support/allocations.hpp"
 #include "support/harness.hpp"
 #include "support/ramp.hpp"
 
+#ifdef __x86_64__
+#include "cpu/simd/x86.hpp"
+#endif
+
 namespace splitfuse::test {
 namespace {
+
+using detail::cpu_quota;
 
 /// The quota of a process with these files, in which "@" stands for their folder.
 std::optional<int> quota_with(const std::map<std::string, std::string>& files) {
@@ -53,13 +58,16 @@ TEST(CpuQuota, IsFoundInAContainerOfTheFirstVersion) {
   EXPECT_EQ(with("-1\n"), std::nullopt);
 }
 
+#ifdef __x86_64__
 TEST(Machine, OnlyRecentXeonsPassOverTheirBf16DotProduct) {
-  for (const unsigned model : {0x8FU, 0xCFU, 0xADU}) {  // Sapphire, Emerald and Granite Rapids.
-    EXPECT_TRUE((CpuFeatures{.is_intel = true, .family = 6, .model = model}.has_slow_bf16_dot()));
+  using detail::x86::has_slow_bf16_dot;
+  for (const unsigned signature : {0x806F8U, 0xC06F2U, 0xA06D1U}) {  // Sapphire Rapids and later.
+    EXPECT_TRUE(has_slow_bf16_dot(signature_INTEL_ebx, signature));
   }
-  EXPECT_FALSE((CpuFeatures{.is_intel = true, .family = 6, .model = 0x55}.has_slow_bf16_dot()));
-  EXPECT_FALSE((CpuFeatures{.family = 0x19, .model = 0x11}.has_slow_bf16_dot()));
+  EXPECT_FALSE(has_slow_bf16_dot(signature_INTEL_ebx, 0x5065B));  // Cooper Lake.
+  EXPECT_FALSE(has_slow_bf16_dot(signature_AMD_ebx, 0xA10F11));   // Zen 4.
 }
+#endif
 
 TEST(Machine, HasTheInstructionSetThatTheEmulatorGaveIt) {
   const char* expected = std::getenv("SPLITFUSE_TEST_EXPECTED_ISA");

@@ -1,5 +1,7 @@
 """A C++ project builds the example against splitfuse, with no Python to be found."""
 
+import re
+
 import pytest
 
 CONFIGURE = (
@@ -55,3 +57,23 @@ def test_add_subdirectory(run, source):
     run(*CONFIGURE, "-S", source / "tests/package/consumer", "-B", build, *options)
     run("cmake", "--build", build)
     run(build / "serving_loop")
+
+
+def test_a_shared_library_exports_its_api_and_nothing_else(run, source):
+    build = source / "build/shared"
+    options = ("-DBUILD_SHARED_LIBS=ON", "-DSPLITFUSE_BUILD_EXAMPLES=ON", "-DSPLITFUSE_WITH_MPI=ON")
+    run(*CONFIGURE, "-S", source, "-B", build, *options)
+    run("cmake", "--build", build)
+    run(build / "examples/serving_loop")
+
+    def defined(*arguments):
+        lines = run("nm", "--demangle", "--defined-only", *arguments).splitlines()
+        return {line.split(maxsplit=2)[2]: line.split()[1] for line in lines if " " in line}
+
+    exported = defined("--dynamic", build / "src/libsplitfuse.so.0.1")
+    assert "typeinfo for splitfuse::Error" in exported
+    public = re.compile(r"((typeinfo|typeinfo name|vtable) for )?splitfuse(::(?!detail)|_)")
+    assert [name for name in exported if not public.match(name) or "::State::" in name] == []
+    objects = defined(*build.glob("src/CMakeFiles/splitfuse_objects.dir/*/*.o"))
+    functions = {name for name, kind in objects.items() if kind == "T" and public.match(name)}
+    assert functions - exported.keys() == set()

@@ -1,0 +1,75 @@
+#pragma once
+
+#include "backend/work.hpp"
+#include "batch/checked_batch.hpp"
+#include "format/paged_rows.hpp"
+
+namespace splitfuse::detail {
+
+/// An array with a row per token and query head, packed or by request. Strides count bytes, and
+/// those of the other form are 0.
+template <class Byte>
+struct TokenArray {
+  Byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t dim = 0;  ///< 0 if the array is not given.
+  int64_t row_stride = 0;
+  int64_t request_stride = 0;
+  int64_t index_stride = 0;
+  int64_t head_stride = 0;
+  int64_t element_stride = 0;
+
+  explicit operator bool() const { return dim != 0; }
+
+  [[nodiscard]] Byte* at(TokenPlace token, int64_t head) const {
+    return data + (token.row * row_stride + token.request * request_stride +
+                   token.index * index_stride + head * head_stride);
+  }
+};
+
+using TokenInput = TokenArray<const std::byte>;
+using TokenOutput = TokenArray<std::byte>;
+
+/// The weight of a partial result: sum * e^largest. As one LSE, a huge score would swallow the sum.
+struct PartialWeight {
+  float largest;
+  float sum = 1;
+};
+
+/// One run of a plan, checked, as the kernels see it.
+struct Call {
+  const CheckedBatch* batch = nullptr;
+  const Span* spans = nullptr;
+  const Token* tokens = nullptr;
+  int32_t num_q_heads = 0;
+  int32_t group = 0;  ///< Query heads per KV head.
+  int32_t head_dim = 0;
+  int32_t value_dim = 0;
+  int64_t page_size = 0;
+
+  TokenInput q;
+  TokenInput q_rope;
+  KeySource cache;
+  KeySource sinks;
+  int32_t num_sinks = 0;
+  /// The step's own keys. By request, a request is a page; packed, there is one page.
+  KeySource new_kv;
+  bool new_kv_by_request = false;
+
+  float scale = 1;
+  float softcap = 0;  ///< 0 for none.
+  TokenInput alibi_slopes;
+  TokenInput sink_logits;
+  TokenInput mask;
+  TokenInput bias;
+
+  TokenOutput out;
+  TokenOutput lse;
+  float* partial_outs = nullptr;
+  PartialWeight* partial_weights = nullptr;
+
+  /// Of one KV head.
+  [[nodiscard]] int64_t rows_of(const Span& span) const { return span.num_tokens * group; }
+};
+
+}  // namespace splitfuse::detail

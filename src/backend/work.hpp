@@ -1,0 +1,90 @@
+#pragma once
+
+// What a plan hands to a back end.
+//
+// A span is some tokens and the keys that they attend to together: a request and its own keys, or
+// several requests and a prefix that they share. For each KV head its rows are its tokens times the
+// query heads of the group, token by token. A work item is a box of rows, KV heads and keys.
+
+#include <cstdint>
+#include <vector>
+
+#include "batch/visibility.hpp"
+
+namespace splitfuse::detail {
+
+/// Items are cut at multiples of this many rows, the widest block of any kernel.
+inline constexpr int kRowStep = 32;
+/// Of all the heads of an item. A packed tile is reused this often, and the rows' queries and sums
+/// (384 KB at head size 128) stay in a 1 MB L2 cache beside it.
+inline constexpr int kMaxItemRows = 512;
+/// A kernel pads each head's rows to a multiple of this, at most.
+inline constexpr int kRowPadding = 16;
+inline constexpr int kMaxTileKeys = 128;
+
+/// Where a token lies in the caller's arrays, packed or by request.
+struct TokenPlace {
+  int32_t request = 0;
+  int32_t index = 0;  ///< Within the request.
+  int32_t row = 0;    ///< Within the batch.
+};
+
+/// The partial results of a token whose keys are split: for each query head `count` in a row.
+struct Partials {
+  int64_t first = 0;
+  int32_t count = 0;  ///< 0 if one item does it all.
+
+  [[nodiscard]] int64_t row(int64_t head, int64_t num_heads) const {
+    return first * num_heads + head * count;
+  }
+};
+
+/// A token as a member of one span.
+struct Token {
+  TokenPlace place;
+  int32_t position = 0;
+  KeyRange visible;
+  Partials partials;
+  int32_t first_split = 0;  ///< Which of its partials takes the span's first key split.
+};
+
+struct Span {
+  int64_t first_token = 0;
+  int64_t num_tokens = 0;
+  int32_t request = 0;  ///< Whose pages hold the keys.
+  KeyRange keys;
+  int32_t num_splits = 1;
+  int32_t split_keys = 0;
+  bool is_shared = false;
+  double cost = 0;  ///< Of all its items.
+};
+
+struct WorkItem {
+  int64_t cost = 0;
+  int64_t first_row = 0;
+  int32_t num_rows = 0;
+  int32_t span = 0;
+  int32_t first_head = 0;
+  int32_t num_heads = 0;
+  int32_t key_split = 0;
+  KeyRange keys;  ///< The whole key split. Tiles count from its start, whichever rows the item has.
+};
+
+/// A token whose partial results are merged after the work items have run.
+struct SplitToken {
+  TokenPlace place;
+  Partials partials;
+};
+
+/// A step's work, divided: a plain value.
+struct Work {
+  std::vector<Span> spans;
+  std::vector<Token> tokens;
+  std::vector<WorkItem> items;  ///< The costliest first.
+  std::vector<SplitToken> split_tokens;
+  int64_t num_partials = 0;
+  int64_t max_item_rows = 0;  ///< Over all the heads of an item, with padding.
+  int64_t total_cost = 0;
+};
+
+}  // namespace splitfuse::detail

@@ -1,0 +1,134 @@
+#pragma once
+
+// The algorithm: for each tile of keys and each block of rows, score, apply the rules, accumulate.
+// A kernel supplies the two products and the layout that they want.
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "cpu/attention/kernel.hpp"
+#include "cpu/attention/long_sums.hpp"
+#include "cpu/attention/non_finite_values.hpp"
+#include "cpu/attention/score_rules.hpp"
+#include "cpu/attention/tile_walk.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+template <Kernel K>
+class Attention {
+ public:
+  Attention(const Call& call, const WorkItem& item, const Workspace& work, int64_t span_rows)
+      : call_(call),
+        item_(item),
+        work_(work),
+        kernel_(call, work, span_rows),
+        rows_(call, item),
+        rules_(call, item, rows_),
+        long_sums_(call, item, work, kernel_.tile_keys()),
+        blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
+        blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
+
+  void run() {
+    // Prefetching is spread over all blocks, so with several the first would wait for its values.
+    const bool reads_values_late = K::kReadsValuesLate && blocks_per_head_ == 1;
+    const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
+    prefetcher_.start(whole.opening(reads_values_late), 1)
+        .advance(1);  // Arrives as the queries load.
+    start_blocks();
+    const TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
+    KeyTile tile;
+    for (Region current = walk.first(); !current.keys.empty();) {
+      tile.locate(current);
+      const Region next = walk.after(current);
+      attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
+      current = next;
+    }
+    for (Block& block : blocks_) {
+      if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
+      const float* outputs = kernel_.outputs_by_row(block);
+      if (long_sums_.is_needed()) outputs = long_sums_.finish(block, outputs);
+      rows_.finish(block, outputs, work_.value_words);
+    }
+  }
+
+ private:
+  void start_blocks() {
+    Block* block = work_.blocks;
+    float* free = work_.rows;
+    for (int head = item_.first_head; head < item_.first_head + item_.num_heads; ++head) {
+      for (int row = 0; row < item_.num_rows; row += kernel_.max_width(), ++block) {
+        block->head = head;
+        block->first_row = item_.first_row + row;
+        block->num_rows = std::min(item_.num_rows - row, kernel_.max_width());
+        block->width = kernel_.width_for(block->num_rows);
+        block->queries = free;
+        block->outputs = block->queries + block->width * kernel_.query_words();
+        free = block->outputs + block->width * work_.value_words;
+      }
+    }
+    for (Block& each : blocks_) {
+      if (&each != &blocks_.back()) rows_.prefetch(*(&each + 1), call_.q);
+      rows_.start(each);
+      if (long_sums_.is_needed()) long_sums_.start(each);
+      std::fill_n(each.outputs, each.width * work_.value_words, 0.0F);
+      kernel_.load_queries(rows_, each);
+      seen_by_any_ = seen_by_any_ | each.seen_by_any;
+      seen_by_all_ = seen_by_all_ & each.seen_by_all;
+    }
+  }
+
+  void attend_tile(KeyTile& tile, const Ahead& ahead) {
+    non_finite_.clear();
+    if (!tile.segment->is_sinks) {
+      const KeyRange safe = rules_.may_hide(tile) ? KeyRange{} : seen_by_all_;
+      if (!safe.contains(tile.keys)) non_finite_.take_from(tile, safe);
+    }
+    rules_.prepare(tile);
+    kernel_.begin_tile(tile, item_.num_rows, prefetcher_, ahead);
+
+    for (Block& block :
+         blocks_.subspan((tile.head - item_.first_head) * blocks_per_head_, blocks_per_head_)) {
+      const Seen seen = rules_.classify(block, tile);
+      if (seen == Seen::kHidden) continue;
+      if (long_sums_.is_needed()) enter_stretch(block, long_sums_.stretch_of(tile));
+      K::with_shape(block, [&](auto shape) { attend_block<decltype(shape)>(block, tile, seen); });
+    }
+  }
+
+  void enter_stretch(Block& block, int32_t stretch) {
+    if (std::exchange(block.stretch, stretch) == stretch) return;
+    long_sums_.take_from(block, kernel_.outputs_by_row(block));
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void attend_block(Block& block, const KeyTile& tile, Seen seen) {
+    const KeyRange range = tile.segment->is_sinks ? tile.keys : tile.keys & block.seen_by_any;
+    constexpr int kStep = K::template kKeyStep<S>;
+    const KeyRange keys{static_cast<int32_t>(round_down(range.lo - tile.keys.lo, kStep)),
+                        static_cast<int32_t>(round_up(range.hi - tile.keys.lo, kStep))};
+    kernel_.template score<S>(block, tile, keys);
+    if (rules_.apply<S>(block, tile, keys, seen, work_.scores)) block.knows_tile_max = false;
+    kernel_.template accumulate<S>(block, tile, keys);
+    if (!non_finite_.empty()) {
+      non_finite_.add_to(block, tile, keys, work_.scores, kernel_.row_stride(),
+                         kernel_.channel_stride(block));
+    }
+  }
+
+  const Call& call_;
+  const WorkItem& item_;
+  const Workspace& work_;
+  K kernel_;
+  ItemRows rows_;
+  ScoreRules rules_;
+  LongSums long_sums_;
+  NonFiniteValues non_finite_;
+  Prefetcher prefetcher_;
+  int blocks_per_head_;
+  std::span<Block> blocks_;
+  KeyRange seen_by_any_;
+  KeyRange seen_by_all_{0, INT32_MAX};
+};
+
+SPLITFUSE_TARGET_END

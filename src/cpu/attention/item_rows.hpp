@@ -1,0 +1,171 @@
+#pragma once
+
+// A work item's rows: whose they are, where their queries come from and where their results go.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "backend/call.hpp"
+#include "core/arithmetic.hpp"
+#include "core/arrays.hpp"
+#include "core/buffer.hpp"
+#include "cpu/attention/base2.hpp"
+#include "cpu/attention/workspace.hpp"
+#include "cpu/codecs/rows.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// How queries and keys are laid out for their product, in 32-bit words: floats, or pairs.
+/// Where the cache keeps the keys' rotary part apart, that part starts a cache line of its own.
+struct KeyWords {
+  KeyWords(const Call& call, bool in_pairs)
+      : pairs(in_pairs),
+        rope_word(static_cast<int>(round_up(words_of(call.cache.keys.dim), kLine))),
+        num_words(call.cache.rope ? rope_word + words_of(call.cache.rope.dim)
+                                  : words_of(call.head_dim)),
+        stride(static_cast<int>(round_up(num_words, kLine))) {}
+
+  [[nodiscard]] int words_of(int dim) const { return pairs ? (dim + 1) / 2 : dim; }
+
+  bool pairs;
+  int rope_word;
+  int num_words;
+  int stride;
+};
+
+class ItemRows {
+ public:
+  ItemRows(const Call& call, const WorkItem& item)
+      : call_(call), item_(item), span_(call.spans[item.span]) {}
+
+  /// Calls visit(row in the block, token, query head) for each of the block's rows.
+  template <class Visit>
+  SPLITFUSE_INLINE void for_each(const Block& block, const Visit& visit) const {
+    const Token* token = call_.tokens + span_.first_token + block.first_row / call_.group;
+    auto member = static_cast<int32_t>(block.first_row % call_.group);
+    for (int row = 0; row < block.num_rows; ++row) {
+      visit(row, *token, block.head * call_.group + member);
+      if (++member == call_.group) {
+        member = 0;
+        ++token;
+      }
+    }
+  }
+
+  template <class Byte>
+  void prefetch(const Block& block, const TokenArray<Byte>& array) const {
+    if (span_.num_splits > 1) return;  // Its rows are few, and its results go to partials.
+    const int64_t num_bytes = array.dim * size_of(array.dtype);
+    for_each(block, [&](int /*row*/, const Token& token, int head) {
+      const std::byte* row = array.at(token.place, head);
+      for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine) {
+        __builtin_prefetch(row + offset);
+      }
+      asm volatile("");  // GCC drops a function that does nothing but prefetch.
+    });
+  }
+
+  /// Sets the state of a block that has seen no key yet.
+  void start(Block& block) const {
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Block::kMaxVectors; ++vector) {
+      block.lo[vector] = block.hi[vector] = block.position[vector] = Ints{};
+      block.slope[vector] = block.max[vector] = block.sum[vector] = Floats{};
+    }
+    block.knows_tile_max = false;
+    block.seen_by_any = {};
+    block.seen_by_all = {0, INT32_MAX};
+    const Ints lane_rows = counting<1>(LaneIndices{}) & (block.width - 1);
+    for_each(block, [&](int row, const Token& token, int head) {
+      block.seen_by_any = block.seen_by_any | token.visible;
+      block.seen_by_all = block.seen_by_all & token.visible;
+      const int vector = row / kLanes;
+      const Ints is_row = lane_rows == row % kLanes;
+      const float slope = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
+      block.lo[vector] = is_row ? splat(token.visible.lo) : block.lo[vector];
+      block.hi[vector] = is_row ? splat(token.visible.hi) : block.hi[vector];
+      block.position[vector] = is_row ? splat(token.position) : block.position[vector];
+      block.slope[vector] = is_row ? splat(slope) : block.slope[vector];
+      block.max[vector] = is_row ? splat(-kInfinity) : block.max[vector];
+    });
+  }
+
+  /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
+  void load_queries(const Block& block, const KeyWords& words, float* queries) const {
+    const bool is_padded = words.stride * (words.pairs ? 2 : 1) != call_.head_dim;
+    std::fill(queries + (is_padded ? 0 : block.num_rows * words.stride),
+              queries + block.width * words.stride, 0.0F);
+    const int64_t element = words.pairs ? 2 : 4;
+    const auto copy = [&](const TokenInput& from, const Token& token, int head, std::byte* to) {
+      const std::byte* source = from.at(token.place, head);
+      if (words.pairs) {
+        std::memcpy(to, source, from.dim * element);
+      } else {
+        widen_row(source, from.dtype, from.dim, reinterpret_cast<float*>(to));
+      }
+    };
+    for_each(block, [&](int row, const Token& token, int head) {
+      auto* query = reinterpret_cast<std::byte*>(queries + row * words.stride);
+      copy(call_.q, token, head, query);
+      if (call_.q_rope) copy(call_.q_rope, token, head, query + call_.q.dim * element);
+      std::byte* rope = query + call_.cache.keys.dim * element;
+      std::byte* rope_line = query + words.rope_word * 4;
+      if (call_.cache.rope && rope != rope_line) {
+        std::memmove(rope_line, rope, call_.cache.rope.dim * element);
+        std::fill(rope, rope_line, std::byte{0});
+      }
+    });
+  }
+
+  /// Normalises the block's sums, given as [row][stride], into the output or its partials.
+  void finish(const Block& block, const float* outputs, int64_t stride) const {
+    const bool may_be_shifted = call_.bias || call_.sink_logits;
+    // They go to one partial only.
+    const bool has_logits = call_.sink_logits && item_.key_split == 0 && !span_.is_shared;
+    for_each(block, [&](int row, const Token& token, int head) {
+      float sum = block.sum_of(row);
+      float largest = block.max_of(row);
+      const float kept =
+          has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
+      std::byte* out = nullptr;
+      DType dtype = DType::kFloat32;
+      if (token.partials.count == 0) {
+        out = call_.out.at(token.place, head);
+        dtype = call_.out.dtype;
+        if (call_.lse) store(call_.lse.at(token.place, head), to_lse(largest, sum, may_be_shifted));
+      } else {
+        const int64_t partial_index =
+            token.partials.row(head, call_.num_q_heads) + token.first_split + item_.key_split;
+        out = reinterpret_cast<std::byte*>(call_.partial_outs + partial_index * call_.value_dim);
+        call_.partial_weights[partial_index] = {to_lse(largest, 1, may_be_shifted), sum};
+      }
+      // The sign of a zero could come from a hidden key, so it is dropped.
+      narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : kept / sum, 0.0F,
+                        out, dtype);
+    });
+  }
+
+ private:
+  /// A sink logit is a key with that score and no value. It comes last, since under a large one the
+  /// softmax would drop all the weights that make the output. Returns what it does to those
+  /// weights.
+  static float add_logit(float logit, float& largest, float& sum) {
+    if (logit == -kInfinity) return 1;
+    const float top = std::max(largest, logit);
+    const float kept = std::exp2(largest - top);
+    sum = sum * kept + std::exp2(logit - top);
+    largest = top;
+    return kept;
+  }
+
+  static float in_base_2(const TokenInput& per_head, int head) {
+    return to_base_2(load_float(per_head.at({}, head), per_head.dtype));
+  }
+
+  const Call& call_;
+  const WorkItem& item_;
+  const Span& span_;
+};
+
+SPLITFUSE_TARGET_END

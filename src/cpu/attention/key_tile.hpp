@@ -1,0 +1,125 @@
+#pragma once
+
+// Finds the rows of a tile of keys in their pages.
+
+#include <algorithm>
+
+#include "backend/work.hpp"
+#include "batch/visibility.hpp"
+#include "core/buffer.hpp"
+#include "cpu/simd/simd.hpp"
+#include "format/paged_rows.hpp"
+#include "splitfuse/limits.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Micro-kernels take up to this many keys at once. A tile's last ones may be rows of zeros.
+inline constexpr int kKeyPadding = 16;
+alignas(kCacheLine) inline constexpr std::byte kZeroRow[4 * limits::kMaxHeadDim] = {};
+
+using Addresses = uintptr_t __attribute__((vector_size(sizeof(Floats))));
+inline constexpr int kAddresses = sizeof(Addresses) / sizeof(uintptr_t);
+
+/// Writes first, first + stride and so on: `count` addresses, and up to a vector more.
+template <class Address>
+SPLITFUSE_INLINE void list_addresses(const std::byte* first, uintptr_t stride, int count,
+                                     Address* list) {
+  static constexpr uintptr_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7};
+  Addresses addresses = reinterpret_cast<uintptr_t>(first) + load<Addresses>(kSteps) * stride;
+  for (int index = 0; index < count; index += kAddresses, addresses += kAddresses * stride) {
+    store(list + index, addresses);
+  }
+}
+
+/// Consecutive keys from one source. Key j lies in slot `offset + j` of the pages listed.
+struct Segment {
+  const KeySource* source = nullptr;
+  const int32_t* pages = nullptr;
+  int64_t first_page = 0;
+  int64_t page_size = INT32_MAX;
+  int64_t offset = 0;
+  KeyRange keys{};
+  /// Then `keys` counts sinks, which have no position and are never hidden.
+  bool is_sinks = false;
+};
+
+/// Some keys of a segment, for one head.
+struct Region {
+  const Segment* segment = nullptr;
+  KeyRange keys{};
+  int32_t head = 0;
+
+  [[nodiscard]] const KeySource& source() const { return *segment->source; }
+  [[nodiscard]] int size() const { return keys.hi - keys.lo; }
+
+  /// Calls visit(page, first row, index in the region, count) for the keys in each page.
+  template <class Visit>
+  SPLITFUSE_INLINE void for_each_run(const Visit& visit) const {
+    const int64_t page_size = segment->page_size;
+    const int64_t slot = segment->offset + keys.lo;
+    int64_t column = segment->first_page + slot / page_size;
+    int64_t row = slot % page_size;
+    for (int index = 0, end = size(); index < end; row = 0) {
+      const auto count = static_cast<int>(std::min<int64_t>(end - index, page_size - row));
+      visit(segment->pages[column++], row, index, count);
+      index += count;
+    }
+  }
+};
+
+/// A region of up to `kMaxTileKeys` keys, located. Every array has a vector to spare.
+struct KeyTile : Region {
+  using Rows = const std::byte * [kMaxTileKeys + kLanes];
+
+  Rows key_rows;
+  Rows rope_rows;
+  Rows value_rows;
+  float key_scales[kMaxTileKeys + kLanes];
+  float value_scales[kMaxTileKeys + kLanes];
+
+  [[nodiscard]] int padded_size() const { return (size() + kKeyPadding - 1) & -kKeyPadding; }
+
+  /// Null if the source has none.
+  [[nodiscard]] const float* dynamic_key_scales() const {
+    return source().key_scale ? key_scales : nullptr;
+  }
+  [[nodiscard]] const float* dynamic_value_scales() const {
+    return source().value_scale ? value_scales : nullptr;
+  }
+
+  [[gnu::flatten]] void locate(const Region& region) {
+    Region::operator=(region);
+    const KeySource& from = source();
+    for_each_run([&](int64_t page, int64_t row, int index, int count) {
+      list_rows(from.keys, page, row, count, key_rows + index);
+      list_rows(from.values, page, row, count, value_rows + index);
+      if (from.rope) list_rows(from.rope, page, row, count, rope_rows + index);
+      if (from.key_scale) copy_scales(from.key_scale, page, row, count, key_scales + index);
+      if (from.value_scale) copy_scales(from.value_scale, page, row, count, value_scales + index);
+    });
+    for (int index = size(); index < padded_size(); ++index) {
+      key_rows[index] = rope_rows[index] = value_rows[index] = kZeroRow;
+      key_scales[index] = value_scales[index] = 0;
+    }
+  }
+
+ private:
+  SPLITFUSE_INLINE void list_rows(const PagedRows& paged, int64_t page, int64_t row, int count,
+                                  const std::byte** rows) const {
+    list_addresses(paged.at(page, head, row), paged.row_stride, count, rows);
+  }
+
+  SPLITFUSE_INLINE void copy_scales(const PagedRows& paged, int64_t page, int64_t row, int count,
+                                    float* scales) const {
+    const auto* first = reinterpret_cast<const float*>(paged.at(page, head, row));
+    const int64_t stride = paged.row_stride / int64_t{sizeof(float)};
+    if (stride == 1) {
+      for (int key = 0; key < count; key += kLanes)
+        store(scales + key, widen(first + key, count - key));
+    } else {
+      for (int key = 0; key < count; ++key) scales[key] = first[key * stride];
+    }
+  }
+};
+
+SPLITFUSE_TARGET_END

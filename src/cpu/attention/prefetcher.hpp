@@ -1,0 +1,170 @@
+#pragma once
+
+// Fetches the next keys and values while the current ones are multiplied.
+//
+// A core can have only a few dozen lines on their way, so they must be asked for evenly, between
+// the products, or memory and arithmetic take turns. Asking in address order gains another tenth.
+
+#include <algorithm>
+#include <utility>
+
+#include "core/arithmetic.hpp"
+#include "core/buffer.hpp"
+#include "cpu/attention/key_tile.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// What to prefetch, in this order. Either may be empty.
+struct Ahead {
+  Region values{};
+  Region keys{};
+  int32_t num_heads = 1;  ///< Of both, from their `head` on.
+};
+
+/// Lists a region as bursts of four cache lines.
+class Prefetcher {
+  static constexpr int64_t kBurst = 4 * kCacheLine;
+  static constexpr int kMaxBursts = 2048;   // More than a tile of common sizes has.
+  static constexpr int kFractionBits = 21;  // A position of 32 bits can never leave the list.
+
+  /// Only as far as the L2 cache, which can wait for more lines at once than the L1 cache. That
+  /// makes a decode 1.4 times as fast on Zen 4.
+  SPLITFUSE_INLINE static void fetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+
+ public:
+  /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
+  /// out their loads.
+  static constexpr bool kStepsInLoops = Target::kPrefetchesInLoops;
+  /// Older cores read at full speed only while their own prefetcher follows a few plain streams.
+  /// Feeding it is worth 7% of a decode on Zen 3, and nothing on Zen 4 or 5.
+  static constexpr bool kFeedsStreams = Target::kFeedsStreams;
+
+  /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
+  /// burst is cheaper than a branch.
+  class Cursor {
+   public:
+    SPLITFUSE_INLINE void step(uint32_t rounds = 1) {
+      const uintptr_t burst = bursts_[position_ >> kFractionBits];
+      SPLITFUSE_UNROLL
+      for (int64_t offset = 0; offset < kBurst; offset += kCacheLine) {
+        fetch(reinterpret_cast<const std::byte*>(burst + offset));
+      }
+      position_ += rounds * rate_;
+    }
+
+    /// For more rounds than one burst may cover.
+    SPLITFUSE_INLINE void advance(uint32_t rounds) {
+      const uint32_t end = position_ + rounds * rate_;
+      for (uint32_t index = position_ >> kFractionBits; index < end >> kFractionBits; ++index) {
+        position_ = index << kFractionBits;
+        step();
+      }
+      position_ = end;
+    }
+
+    /// A micro-kernel calls this in each round of a short loop, and `before_loop` with their
+    /// number. Only one of the two moves.
+    SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
+      if constexpr (kStepsInLoops) step(rounds);
+    }
+    SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
+      if constexpr (!kStepsInLoops) advance(rounds);
+    }
+
+   private:
+    friend Prefetcher;
+    const uintptr_t* bursts_ = nullptr;
+    uint32_t position_ = 0;
+    uint32_t rate_ = 0;
+  };
+
+  /// The cursor will have fetched them after `num_rounds` rounds, and must not go further.
+  [[gnu::flatten]] Cursor start(const Ahead& ahead, int64_t num_rounds) {
+    count_ = 0;
+    bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
+    if (!ahead.values.keys.empty()) {
+      const KeySource& source = ahead.values.source();
+      if (source.values.data != source.keys.data)
+        add_in_streams(ahead.values, ahead.num_heads, source.values);
+    }
+    if (!ahead.keys.keys.empty()) {
+      const KeySource& source = ahead.keys.source();
+      if (source.key_scale) add(ahead.keys, ahead.num_heads, source.key_scale);
+      if (source.value_scale) add(ahead.keys, ahead.num_heads, source.value_scale);
+      add_in_streams(ahead.keys, ahead.num_heads, source.keys);
+      if (source.rope) add(ahead.keys, ahead.num_heads, source.rope);
+    }
+    Cursor cursor;
+    cursor.bursts_ = bursts_;
+    cursor.rate_ = static_cast<uint32_t>((int64_t{count_} << kFractionBits) / num_rounds);
+    return cursor;
+  }
+
+ private:
+  /// Its two halves take turns.
+  SPLITFUSE_INLINE void add_in_streams(const Region& region, int num_heads,
+                                       const PagedRows& paged) {
+    uintptr_t* const listed = bursts_ + count_;
+    add(region, num_heads, paged);
+    if constexpr (kFeedsStreams) {
+      const int64_t half = round_down((bursts_ + count_ - listed) / 2, kAddresses);
+      Addresses first_half[kMaxBursts / 2 / kAddresses];
+      for (int64_t index = 0; index < half; index += kAddresses) {
+        first_half[index / kAddresses] = load<Addresses>(listed + index);
+      }
+      for (int64_t index = 0; index < half; index += kAddresses) {
+        Addresses first = first_half[index / kAddresses];
+        auto second = load<Addresses>(listed + half + index);
+        zip(first, second, std::make_integer_sequence<int, kAddresses>());
+        store(listed + 2 * index, first);
+        store(listed + 2 * index + kAddresses, second);
+      }
+    }
+  }
+
+  SPLITFUSE_INLINE void add(Region region, int num_heads, const PagedRows& paged) {
+    const int together = paged.has_heads_side_by_side() ? num_heads : 1;
+    for (int done = 0; done < num_heads; done += together, region.head += together) {
+      add_rows(region, paged, together * paged.row_bytes);
+    }
+  }
+
+  SPLITFUSE_INLINE void add_rows(const Region& region, const PagedRows& paged, int64_t row_bytes) {
+    const int64_t stride = paged.row_stride;
+    const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
+    const bool is_burst = row_bytes > kCacheLine / 2 && row_bytes <= kBurst;
+    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) {
+      const std::byte* first = paged.at(page, region.head, row);
+      if (is_dense) return add_stretch(first, row_bytes + (count - 1) * stride);
+      if (is_burst) return add_bursts(first, stride, count);
+      if (row_bytes > kBurst) return add_long_rows(first, stride, count, row_bytes);
+      for (int key = 0; key < count; ++key) fetch(first + key * stride);
+    });
+  }
+
+  SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
+    if (num_bytes <= kCacheLine) return fetch(first);
+    add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
+  }
+
+  SPLITFUSE_INLINE void add_long_rows(const std::byte* first, int64_t stride, int count,
+                                      int64_t row_bytes) {
+    const auto per_row = static_cast<int>(ceil_div(row_bytes, kBurst));
+    int listed = count_;
+    for (int key = 0; key < count && listed + per_row < kMaxBursts; ++key, listed += per_row) {
+      list_addresses(first + key * stride, kBurst, per_row, bursts_ + listed);
+    }
+    count_ = listed;
+  }
+
+  SPLITFUSE_INLINE void add_bursts(const std::byte* first, int64_t stride, int64_t wanted) {
+    const auto count = static_cast<int>(std::min<int64_t>(wanted, kMaxBursts - 1 - count_));
+    list_addresses(first, stride, count, bursts_ + count_);
+    count_ += count;
+  }
+
+  uintptr_t bursts_[kMaxBursts + kLanes];
+  int count_ = 0;
+};
+
+SPLITFUSE_TARGET_END

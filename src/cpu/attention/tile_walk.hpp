@@ -1,0 +1,118 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "backend/call.hpp"
+#include "backend/work.hpp"
+#include "cpu/attention/key_tile.hpp"
+#include "cpu/attention/prefetcher.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Walks an item's sinks, cached keys and new keys, a tile of one head at a time. All heads take
+/// their turn at some keys before the next ones: they share those pages. A turn lasts as long as a
+/// head's keys lie together, since memory delivers long stretches faster.
+class TileWalk {
+ public:
+  /// Leaves out the tiles that lie outside `needed`.
+  TileWalk(const Call& call, const WorkItem& item, KeyRange needed, int tile_keys)
+      : item_(item), tile_keys_(tile_keys), turn_keys_(turn_keys_for(call, tile_keys)) {
+    static constexpr int32_t kPageZero = 0;
+    const Span& span = call.spans[item.span];
+    const Request& request = call.batch->requests[span.request];
+    const int32_t num_cached = request.keys.num_cached();
+    const KeyRange sinks{0, item.key_split == 0 && !span.is_shared ? call.num_sinks : 0};
+    add({.source = &call.sinks, .pages = &kPageZero, .keys = sinks, .is_sinks = true}, sinks);
+    add({.source = &call.cache,
+         .pages = call.batch->pages.data(),
+         .first_page = request.first_page,
+         .page_size = call.page_size,
+         .offset = request.offset,
+         .keys = item.keys & KeyRange{0, num_cached}},
+        needed);
+    add({.source = &call.new_kv,
+         .pages = call.new_kv_by_request ? &span.request : &kPageZero,
+         .offset = (call.new_kv_by_request ? 0 : request.first_row) - num_cached,
+         .keys = item.keys & KeyRange{num_cached, INT32_MAX}},
+        needed);
+  }
+  TileWalk(const TileWalk&) = delete;
+  TileWalk& operator=(const TileWalk&) = delete;
+
+  /// Both give an empty region at the end.
+  [[nodiscard]] Region first() const {
+    return tile_at(segments_.data(), segments_[0].keys.lo, item_.first_head);
+  }
+  [[nodiscard]] SPLITFUSE_INLINE Region after(const Region& tile) const {
+    const Segment* segment = tile.segment;
+    const bool has_more = tile.keys.hi < segment->keys.hi;
+    const int32_t turn_lo = tile.keys.lo - ((tile.keys.lo - segment->keys.lo) & (turn_keys_ - 1));
+    if (has_more && tile.keys.hi < turn_lo + turn_keys_) {
+      return tile_at(segment, tile.keys.hi, tile.head);
+    }
+    if (tile.head + 1 < item_.first_head + item_.num_heads) {
+      return tile_at(segment, turn_lo, tile.head + 1);
+    }
+    if (has_more) return tile_at(segment, tile.keys.hi, item_.first_head);
+    return tile_at(segment + 1, segment[1].keys.lo, item_.first_head);
+  }
+
+  /// What to prefetch before the first tile. A kernel that reads values late fetches a tile's own
+  /// while it scores the keys.
+  [[nodiscard]] Ahead opening(bool reads_values_late) const {
+    const Region tile = first();
+    if (!tile.keys.empty() && is_sliced(tile)) {
+      return {.values = tile, .keys = tile, .num_heads = item_.num_heads};
+    }
+    return {.values = reads_values_late ? Region{} : tile, .keys = tile};
+  }
+
+  /// The same during `tile`.
+  [[nodiscard]] SPLITFUSE_INLINE Ahead ahead_of(const Region& tile, const Region& next,
+                                                bool reads_values_late) const {
+    if (!is_sliced(tile) || next.segment != tile.segment)
+      return {.values = reads_values_late ? tile : next, .keys = next};
+    const auto edge = [&](int head) {
+      return tile.keys.hi + (head - item_.first_head) * tile_keys_ / item_.num_heads;
+    };
+    const KeyRange keys = tile.segment->keys & KeyRange{edge(tile.head), edge(tile.head + 1)};
+    const Region slice{tile.segment, keys, item_.first_head};
+    return {.values = slice, .keys = slice, .num_heads = item_.num_heads};
+  }
+
+ private:
+  /// Where heads lie side by side, each fetches a slice of the next keys for all of them.
+  [[nodiscard]] bool is_sliced(const Region& tile) const {
+    return item_.num_heads > 1 && tile.segment->keys.size() > 2 * tile_keys_ &&
+           tile.source().keys.has_heads_side_by_side();
+  }
+
+  void add(Segment segment, KeyRange needed) {
+    needed = needed & segment.keys;
+    if (needed.empty()) return;
+    segment.keys = {needed.lo - (needed.lo - segment.keys.lo) % tile_keys_, needed.hi};
+    segments_[num_segments_++] = segment;
+  }
+
+  /// A power of two, as `tile_keys` is.
+  static int turn_keys_for(const Call& call, int tile_keys) {
+    const PagedRows& keys = call.cache.keys;
+    if (keys.row_stride != keys.row_bytes) return tile_keys;
+    const auto page_keys = static_cast<uint32_t>(std::min<int64_t>(call.page_size, 1 << 20));
+    return std::max(static_cast<int>(std::bit_floor(page_keys)), tile_keys);
+  }
+
+  [[nodiscard]] Region tile_at(const Segment* segment, int32_t first_key, int32_t head) const {
+    return {segment, segment->keys & KeyRange{first_key, first_key + tile_keys_}, head};
+  }
+
+  const WorkItem& item_;
+  int tile_keys_;
+  int turn_keys_;
+  std::array<Segment, 4> segments_;  ///< An empty one ends them.
+  int num_segments_ = 0;
+};
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,158 @@
+#pragma once
+
+// Single rows: between their stored form and floats.
+
+#include <type_traits>
+
+#include "cpu/simd/simd.hpp"
+#include "format/paged_rows.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Reads vectors from rows of T. With a `dim`, the row may end within the vector.
+template <class T>
+struct Decoder {
+  using Element = T;
+
+  static bool reads(const PagedRows& rows) {
+    return rows.format->element == kDTypeOf<T> && rows.format->decode == nullptr &&
+           rows.channel_scale == nullptr;
+  }
+  static Decoder of(const PagedRows& /*rows*/, int64_t /*head*/) { return {}; }
+
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel) const {
+    return widen(reinterpret_cast<const T*>(row) + channel);
+  }
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel, int64_t dim) const {
+    return widen(reinterpret_cast<const T*>(row) + channel, dim - channel);
+  }
+};
+
+/// The same for one head of an int8 array with static scales. Lanes past `dim` are finite.
+struct ScalingDecoder {
+  using Element = int8_t;
+  const float* scale;
+  const float* bias;
+
+  static bool reads(const PagedRows& rows) { return rows.format == &kInt8Format; }
+  static ScalingDecoder of(const PagedRows& rows, int64_t head) {
+    const int64_t first = head * rows.channel_stride;
+    return {rows.channel_scale + first, rows.channel_bias + first};
+  }
+
+  template <class... Dim>
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel, Dim... dim) const {
+    return fma(Decoder<int8_t>()(row, channel, dim...), load(scale + channel),
+               load(bias + channel));
+  }
+};
+
+/// Reads rows of bfloat16 or int8 as pairs of neighbouring channels.
+template <class T>
+struct PairDecoder {
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
+    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
+    if constexpr (std::is_same_v<T, BFloat16>) return load(first);
+    return pair_neighbours(widen(first), widen(first + kLanes));
+  }
+  /// Where the row ends after half a vector of pairs. The other lanes are 0.
+  SPLITFUSE_INLINE Floats half(const std::byte* row, int64_t word) const {
+    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
+    if constexpr (std::is_same_v<T, BFloat16>) return load_first(first, sizeof(Floats) / 2);
+    return pair_neighbours(widen(first), Floats{});
+  }
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word, int64_t dim) const {
+    constexpr int64_t kPair = 2 * sizeof(T);
+    std::byte padded[sizeof(Floats)];
+    store(padded, load_first(row + word * kPair, dim * kPair / 2 - word * kPair));
+    return (*this)(padded, 0);
+  }
+};
+
+/// A shift and a mask: the cheapest way to widen bfloat16.
+SPLITFUSE_INLINE EvenOdd unzip_words(Bits words) {
+  return {as<Floats>(words << 16), as<Floats>(words & 0xFFFF0000)};
+}
+
+/// Reads bfloat16 in pairs of vectors: the even channels, then the odd ones.
+struct UnzippingDecoder {};
+
+/// A decoder reads whole multiples of this many vectors.
+template <class Decode>
+inline constexpr int kVectorsPerRead = std::is_same_v<Decode, UnzippingDecoder> ? 2 : 1;
+
+/// The vector that comes `index` after the one at `channel`, in the decoder's order.
+template <class Decode>
+SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t channel,
+                                   int index) {
+  if constexpr (kVectorsPerRead<Decode> == 2) {
+    const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
+    return index % 2 == 0 ? even : odd;
+  } else {
+    return decode(row, channel + index * kLanes);
+  }
+}
+
+template <class Use>
+SPLITFUSE_INLINE void with_float_decoder(DType dtype, const Use& use) {
+  if (dtype == DType::kBFloat16) return use(Decoder<BFloat16>());
+  if (dtype == DType::kFloat16) return use(Decoder<Float16>());
+  use(Decoder<float>());
+}
+
+template <class Use>
+SPLITFUSE_INLINE void with_decoder(DType dtype, const Use& use) {
+  dtype == DType::kInt8 ? use(Decoder<int8_t>()) : with_float_decoder(dtype, use);
+}
+
+inline void widen_row(const std::byte* source, DType dtype, int64_t dim, float* target) {
+  with_decoder(dtype, [=](auto decode) {
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      narrow(target + channel, decode(source, channel, dim), dim - channel);
+    }
+  });
+}
+
+/// target = factor * source. Adding `zero` = +0 turns -0 into +0, and -0 changes nothing.
+inline void narrow_scaled_row(const float* source, int64_t dim, float factor, float zero,
+                              std::byte* target, DType dtype) {
+  with_decoder(dtype, [=](auto decode) {
+    auto* elements = reinterpret_cast<typename decltype(decode)::Element*>(target);
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      const Floats value = fma(widen(source + channel, dim - channel), splat(factor), splat(zero));
+      narrow(elements + channel, value, dim - channel);
+    }
+  });
+}
+
+inline void narrow_row(const float* source, int64_t dim, std::byte* target, DType dtype) {
+  narrow_scaled_row(source, dim, 1.0F, -0.0F, target, dtype);
+}
+
+inline void add_row(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum) {
+  with_decoder(dtype, [=](auto decode) {
+    for (int64_t channel = 0; channel < dim; channel += kLanes) {
+      const int64_t left = dim - channel;
+      narrow(sum + channel,
+             fma(decode(row, channel, dim), splat(weight), widen(sum + channel, left)), left);
+    }
+  });
+}
+
+/// A row with NaN or infinity gets the scale NaN, so that whoever sees it finds out.
+inline float normalize_row(float* row, int64_t dim) {
+  Floats largest{};
+  Floats nan_check{};
+  for (int64_t channel = 0; channel < dim; channel += kLanes) {
+    const Floats value = widen(row + channel, dim - channel);
+    largest = max(abs(value), largest);
+    nan_check += value * 0.0F;
+  }
+  const float scale = max_across(largest)[0] / 127 + sum_across(nan_check)[0];
+  for (int64_t channel = 0; channel < dim; channel += kLanes) {
+    narrow(row + channel, widen(row + channel, dim - channel) / scale, dim - channel);
+  }
+  return scale;
+}
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "cpu/attention/kernel.hpp"
+#include "cpu/kernels/int16_matrix.hpp"
+#include "cpu/kernels/int16_streaming.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+template <Kernel... All>
+struct FirstThatServes {
+  /// Calls use(std::type_identity<K>()) with the kernel for a span. The last one serves any.
+  template <class Use>
+  SPLITFUSE_INLINE static void with(const Call& call, const Span& span, const Use& use) {
+    const auto serve = [&]<class K>(std::type_identity<K> kernel) {
+      if constexpr (K::kIsAvailable) return K::serves(call, span) && (use(kernel), true);
+      return false;
+    };
+    (serve(std::type_identity<All>()) || ...);
+  }
+
+  static int64_t scratch_words(const Workspace& work) {
+    return std::max({(All::kIsAvailable ? All::scratch_words(work) : 0)...});
+  }
+};
+
+using Kernels =
+    FirstThatServes<Int16StreamingKernel, StreamingKernel, Int16MatrixKernel, MatrixKernel>;
+
+SPLITFUSE_TARGET_END

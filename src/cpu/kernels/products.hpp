@@ -1,0 +1,89 @@
+#pragma once
+
+// Each of the two products multiplies floats or, at twice the rate, bfloat16 pairs. This decides.
+
+#include <type_traits>
+
+#include "backend/call.hpp"
+#include "cpu/attention/key_tile.hpp"
+#include "cpu/codecs/codecs.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// sum + a * b
+template <bool Pairs>
+SPLITFUSE_INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
+  if constexpr (Pairs) {
+    return dot_pairs(a, b, sum);
+  } else {
+    return add_product(a, b, sum);
+  }
+}
+
+/// Integer sums take pairs of int16.
+template <bool Pairs>
+requires Pairs SPLITFUSE_INLINE Ints multiply_add(Floats a, Floats b, Ints sum) {
+  return dot_int16(a, b, sum);
+}
+
+/// Whether bfloat16 holds the array's numbers exactly, dynamic scales apart.
+inline bool fits_pairs(const PagedRows& paged) {
+  return !paged || Decoder<BFloat16>::reads(paged) || Decoder<int8_t>::reads(paged);
+}
+
+/// Only where nothing is rounded: an outlier channel would magnify the error.
+inline bool keys_in_pairs(const Call& call) {
+  return Target::kBf16Dot && call.q.dtype == DType::kBFloat16 && fits_pairs(call.cache.keys) &&
+         fits_pairs(call.sinks.keys) && fits_pairs(call.new_kv.keys);
+}
+
+/// Rounding the weights costs a row about 2e-3, which the promise for these caches allows.
+/// Short rows cancel too often by chance for that.
+inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
+  return Target::kBf16Dot && call.value_dim >= 32 && fits_pairs(call.cache.values) &&
+         fits_pairs(tile.source().values);
+}
+
+/// Calls use(pairs, decoder) for a part of the keys, with `pairs` as a constant.
+template <class Use>
+SPLITFUSE_INLINE void with_keys(const PagedRows& paged, int64_t head, bool pairs, const Use& use) {
+  if constexpr (Target::kBf16Dot) {
+    if (pairs && Decoder<int8_t>::reads(paged)) return use(std::true_type(), PairDecoder<int8_t>());
+    if (pairs) return use(std::true_type(), PairDecoder<BFloat16>());
+  }
+  with_decoder(paged, head, [&](auto decode) { use(std::false_type(), decode); });
+}
+
+/// The same for the tile's values.
+template <bool MayPair = Target::kBf16Dot, class Use>
+SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& use) {
+  const PagedRows& paged = tile.source().values;
+  if constexpr (MayPair) {
+    if (pairs && Decoder<int8_t>::reads(paged)) return use(std::true_type(), Decoder<int8_t>());
+    if (pairs) return use(std::true_type(), Decoder<BFloat16>());
+  }
+  with_decoder(paged, tile.head, [&](auto decode) { use(std::false_type(), decode); });
+}
+
+/// `load_values` gives each two vectors unzipped in runs of this many channels, or in order for 0.
+template <bool Pairs, class Decode>
+inline constexpr int kUnzippedRun = std::is_same_v<Decode, UnzippingDecoder>            ? 1
+                                    : Pairs&& std::is_same_v<Decode, Decoder<BFloat16>> ? 4
+                                                                                        : 0;
+
+/// Vectors of channels of rows[0], paired with those of rows[1] if `Pairs`.
+template <bool Pairs, class Decode, int Count>
+SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, int64_t channel,
+                                  Floats (&values)[Count]) {
+  if constexpr (Pairs) {
+    using Element = typename Decode::Element;
+    load_pairs(reinterpret_cast<const Element*>(rows[0]) + channel,
+               reinterpret_cast<const Element*>(rows[1]) + channel, values);
+  } else {
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      values[index] = decode_nth(decode, rows[0], channel, index);
+  }
+}
+
+SPLITFUSE_TARGET_END

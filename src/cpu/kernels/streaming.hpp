@@ -1,0 +1,248 @@
+#pragma once
+
+// The kernel for few rows. It multiplies values, and most keys, where they lie: it pads hardly any
+// rows, and has no packing to repay.
+
+#include <algorithm>
+#include <bit>
+#include <type_traits>
+
+#include "cpu/attention/softmax.hpp"
+#include "cpu/kernels/packing.hpp"
+#include "cpu/kernels/products.hpp"
+#include "cpu/kernels/streaming_scores.hpp"
+#include "cpu/kernels/streaming_values.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// A block's sums are [row][channel].
+class StreamingKernel {
+ public:
+  static constexpr const char* kName = "streaming";
+  static constexpr bool kIsAvailable = true;
+  /// A tile's values are first read after its scores, so they can be prefetched during those.
+  static constexpr bool kReadsValuesLate = true;
+  template <class S>
+  static constexpr int kKeyStep = kAccumulators;
+
+  /// The matrix kernel needs rows enough to repay its packing, and to outweigh their padding to
+  /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner.
+  static bool serves(const Call& call, const Span& span) {
+    const int64_t num_rows = call.rows_of(span);
+    if (call.value_dim % kLanes != 0) return false;
+    if (Target::kPacksEarly) return num_rows <= kLanes + kLanes / 2;
+    return num_rows < 4 * kLanes || round_up(num_rows, kLanes) - num_rows > num_rows / 16;
+  }
+  static int64_t scratch_words(const Workspace& work) { return kMaxTileKeys * work.key_words; }
+
+  StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
+      : call_(call),
+        work_(work),
+        by_channels_(scores_by_channels(call, num_rows)),
+        staggers_(num_rows <= 4),
+        words_(call, keys_in_pairs(call)),
+        unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
+                     may_unzip(call.new_kv.keys)),
+        tile_keys_(tile_keys_for(call.cache.keys.row_bytes, num_rows)) {}
+
+  [[nodiscard]] int tile_keys() const { return tile_keys_; }
+  [[nodiscard]] int query_words() const { return words_.stride; }
+  [[nodiscard]] int64_t row_stride() const { return work_.value_words; }
+  [[nodiscard]] static int64_t channel_stride(const Block& /*block*/) { return 1; }
+  [[nodiscard]] static const float* outputs_by_row(const Block& block) { return block.outputs; }
+
+  [[nodiscard]] int max_width() const { return by_channels_ ? 4 : kLanes; }
+  [[nodiscard]] int width_for(int num_rows) const {
+    const int least = by_channels_ ? 1 : 4;
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, least))));
+  }
+
+  template <class Use>
+  SPLITFUSE_INLINE static void with_shape(const Block& block, const Use& use) {
+    if (block.width == 1) return use(Shape<1>());
+    if (block.width == 2) return use(Shape<2>());
+    if (block.width == 4) return use(Shape<4>());
+    if (block.width == 8) return use(Shape<std::min(8, kLanes)>());
+    use(Shape<kLanes>());
+  }
+
+  void load_queries(const ItemRows& rows, const Block& block) const {
+    rows.load_queries(block, words_, work_.staging);
+    if (by_channels_) {
+      return arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_,
+                              block.queries);
+    }
+    arrange_quads(work_.staging, block.width, used_vectors(block), words_.stride, block.queries);
+  }
+
+  void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
+    ahead_.advance(2 * kRoundsPerPause);
+    value_pairs_ = values_in_pairs(call_, tile);
+    const bool packs = !by_channels_ && !is_whole_lines(tile.source(), words_);
+    ahead_ = prefetcher.start(
+        ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, words_) : 0));
+    line_bytes_ = packs ? kPanel * kCacheLine : kCacheLine;
+    if (!packs) return;
+    pack_keys(tile, words_, work_.of_kernel, ahead_);
+    for (int key = 0; key < tile.padded_size(); key += kPanel) {
+      const float* panel = work_.of_kernel + key_offset(words_, key, 0);
+      list_addresses(reinterpret_cast<const std::byte*>(panel), kCacheLine, kPanel,
+                     tile.key_rows + key);
+    }
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
+    if constexpr (S::kWidth <= 4) {
+      if (by_channels_) {
+        return with_rows<S>(block, [&](auto rows) {
+          with_key_decoder(tile, [&](auto pairs, auto decode) {
+            score_by_channels<S, rows, pairs>(decode, block.queries, words_.num_words, tile, keys,
+                                              writer_for(tile), ahead_);
+          });
+        });
+      }
+    }
+    if constexpr (S::kWidth >= 4) {
+      if (S::kWidth == kLanes && used_vectors(block) == 3) {
+        return score_quads<S, std::min(3, S::kWidth / kQuads)>(block, tile, keys);
+      }
+      score_quads<S, S::kWidth / kQuads>(block, tile, keys);
+    }
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
+    weigh<S>(block, tile, keys);
+    add_weighted<S>(block, tile, keys);
+  }
+
+ protected:
+  template <class S>
+  static constexpr bool kMayPair = Target::kBf16Dot && (S::kWidth > 1);
+
+  [[nodiscard]] ScoreWriter writer_for(const KeyTile& tile) const {
+    return {work_.scores, tile.dynamic_key_scales(), call_.scale * kLog2E};
+  }
+
+  /// Of a block by quads, which has up to four vectors of rows.
+  static int used_vectors(const Block& block) {
+    return block.width == kLanes && block.num_rows <= 3 * kQuads ? 3 : block.width / kQuads;
+  }
+
+  template <class S, int Vectors>
+  SPLITFUSE_INLINE void score_quads(const Block& block, const KeyTile& tile, KeyRange keys) {
+    const auto multiply = words_.pairs ? score_by_quads<S, Target::kBf16Dot, Vectors>
+                                       : score_by_quads<S, false, Vectors>;
+    multiply(block.queries, words_, tile, line_bytes_, keys, writer_for(tile), ahead_);
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void weigh(Block& block, const KeyTile& tile, KeyRange keys) {
+    const auto fold =
+        value_pairs_ ? softmax<S, kMayPair<S>, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
+    ahead_.advance(kRoundsPerPause);
+    fold(block, tile.dynamic_value_scales(), keys, work_);
+    ahead_.advance(kRoundsPerPause);
+  }
+
+  template <class S>
+  SPLITFUSE_INLINE void add_weighted(const Block& block, const KeyTile& tile, KeyRange keys) {
+    with_value_decoder<kMayPair<S>>(tile, [&](auto pairs, auto decode) {
+      add_values<pairs>(decode, {block, work_.weights, tile, keys, staggers_}, ahead_);
+    });
+  }
+
+  /// Calls use(rows) with the number of rows that a round takes, as a constant.
+  template <class S, class Use>
+  SPLITFUSE_INLINE static void with_rows(const Block& block, const Use& use) {
+    if constexpr (S::kWidth == 4) {
+      if (block.num_rows == 3) return use(std::integral_constant<int, 3>());
+    }
+    use(std::integral_constant<int, std::min(S::kWidth, 4)>());
+  }
+
+  template <class Use>
+  SPLITFUSE_INLINE void with_key_decoder(const KeyTile& tile, const Use& use) const {
+    if constexpr (kUnzips) {
+      if (unzips_keys_) return use(std::false_type(), UnzippingDecoder());
+    }
+    with_keys(tile.source().keys, tile.head, words_.pairs, use);
+  }
+
+  template <bool MayPair, class Use>
+  SPLITFUSE_INLINE void with_value_decoder(const KeyTile& tile, const Use& use) const {
+    if constexpr (kUnzips) {
+      if (may_unzip(tile.source().values)) return use(std::false_type(), UnzippingDecoder());
+    }
+    with_values<MayPair>(tile, value_pairs_, use);
+  }
+
+  /// Where conversions compete with the products.
+  static constexpr bool kUnzips = Target::kSplitsBf16;
+  /// The prefetcher also steps around the softmax and between tiles, where its queue would run dry.
+  /// That is worth 2 to 5% of a decode on Zen 5.
+  static constexpr int kRoundsPerPause = 3;
+
+  static bool may_unzip(const PagedRows& paged) {
+    return kUnzips &&
+           (!paged || (Decoder<BFloat16>::reads(paged) && paged.dim % (2 * kLanes) == 0));
+  }
+
+  /// Converting or padding keys for each of two blocks is still a tenth faster than packing them
+  /// once.
+  static bool scores_by_channels(const Call& call, int64_t num_rows) {
+    const bool packs = !is_whole_lines(call.cache, KeyWords(call, keys_in_pairs(call)));
+    return num_rows <= (packs ? 8 : 4) && !call.cache.rope && call.head_dim % kLanes == 0;
+  }
+
+  /// A tile costs some 600 cycles whatever its length, but should leave room in the L1 cache. With
+  /// many rows it matters more that their sums are loaded and stored less often. Narrow vectors
+  /// gain nothing from the longest tiles.
+  static int tile_keys_for(int64_t key_bytes, int64_t num_rows) {
+    if (!Target::kLongTiles) {
+      if (key_bytes > 512) return num_rows > 8 ? 32 : 16;
+      return key_bytes <= 128 || num_rows > 8 ? 64 : 32;
+    }
+    if (key_bytes > 512) return num_rows > 8 ? 64 : 32;
+    return key_bytes <= (num_rows > 4 ? 384 : 192) ? 128 : 64;
+  }
+
+  static bool is_whole_lines(const KeySource& source, const KeyWords& words) {
+    return source.keys.format == (words.pairs ? &kBFloat16Format : &kFloat32Format) &&
+           source.keys.row_bytes == words.stride * 4 && !source.rope;
+  }
+
+  /// The most rounds that a tile takes.
+  [[nodiscard]] int64_t num_rounds(const KeyTile& tile, int num_rows) const {
+    const int keys = tile.padded_size();
+    const int rest = num_rows % max_width();
+    return num_rows / max_width() * block_rounds(keys, max_width()) +
+           (rest == 0 ? 0 : block_rounds(keys, rest)) + 2 * kRoundsPerPause;
+  }
+
+  [[nodiscard]] int64_t block_rounds(int64_t keys, int num_rows) const {
+    const int width = width_for(num_rows);
+    const int64_t for_scores =
+        by_channels_ ? keys * ceil_div(words_.num_words, kLanes) / std::min(kLanes / width, 4)
+                     : keys * width * words_.stride / (kAccumulators * kLanes);
+    const int64_t per_step = num_rows / 4 * value_rounds(4, call_.value_dim) +
+                             (num_rows % 4 == 0 ? 0 : value_rounds(num_rows % 4, call_.value_dim));
+    const int64_t steps = value_pairs_ && width > 1 ? keys / 2 : keys;
+    return for_scores + 2 * kRoundsPerPause + steps * per_step;
+  }
+
+  const Call& call_;
+  Workspace work_;
+  bool by_channels_;
+  bool staggers_;  ///< Not where more rows read a value again, and the CPU's prefetcher helps.
+  KeyWords words_;
+  bool unzips_keys_;
+  int tile_keys_;
+  // Of the current tile.
+  bool value_pairs_ = false;
+  int64_t line_bytes_ = 0;
+  Prefetcher::Cursor ahead_;
+};
+
+SPLITFUSE_TARGET_END

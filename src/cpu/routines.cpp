@@ -1,0 +1,48 @@
+// Compiled once per target.
+
+#include "cpu/routines.hpp"
+
+#include "cpu/attention/attention.hpp"
+#include "cpu/convolve_row.hpp"
+#include "cpu/kernels/kernels.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+int64_t workspace_bytes(int64_t head_dim, int64_t value_dim, int64_t num_rows) {
+  return Workspace(head_dim, value_dim, num_rows, Kernels::scratch_words).num_bytes;
+}
+
+void attend(const Call& call, const WorkItem& item, int64_t num_rows, std::byte* workspace) {
+  const Workspace work(call.head_dim, call.value_dim, num_rows, Kernels::scratch_words, workspace);
+  const Span& span = call.spans[item.span];
+  Kernels::with(call, span, [&](auto kernel) {
+    Attention<typename decltype(kernel)::type>(call, item, work, call.rows_of(span)).run();
+  });
+}
+
+Path path_of(const Call& call, const Span& span) {
+  Path path;
+  Kernels::with(call, span, [&](auto kernel) { path.kernel = decltype(kernel)::type::kName; });
+  if (call.mask || call.bias) {
+    path.slow_reason = "a mask or a bias is applied one score at a time";
+  } else if (call.value_dim % kLanes != 0 && call.rows_of(span) < kLanes) {
+    path.slow_reason = "value_dim is not a whole number of vectors, so few rows are padded to many";
+  } else if (std::string_view(SPLITFUSE_TARGET_NAME) == "portable") {
+    path.slow_reason = "the portable code is in use, not that for this CPU's vectors";
+  }
+  return path;
+}
+
+extern const Routines kRoutines;
+constinit const Routines kRoutines{SPLITFUSE_TARGET_NAME,
+                                   Target::preference,
+                                   workspace_bytes,
+                                   attend,
+                                   path_of,
+                                   widen_row,
+                                   narrow_row,
+                                   add_row,
+                                   normalize_row,
+                                   convolve_row};
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <span>
+
+#include "backend/call.hpp"
+#include "core/stats.hpp"
+
+namespace splitfuse::detail {
+
+/// One token's output of the convolution: channel by channel, a sum of products of rows.
+struct ConvolutionRow {
+  struct Term {
+    const std::byte* input;
+    const std::byte* weight;
+  };
+
+  std::span<const Term> terms;
+  const std::byte* residual;  ///< May be null.
+  std::byte* out;
+  int64_t channels;
+  DType dtype;
+  DType weight_dtype;
+};
+
+/// The code that is compiled once per target. None of it throws or allocates.
+struct Routines {
+  std::string_view isa;
+  int (*preference)();  ///< See `TargetBase`.
+
+  /// Of one thread, for items of up to `num_rows` rows.
+  int64_t (*workspace_bytes)(int64_t head_dim, int64_t value_dim, int64_t num_rows);
+  /// Attends one work item, into the output or its partials.
+  void (*attend)(const Call& call, const WorkItem& item, int64_t num_rows, std::byte* workspace);
+  /// The kernel that `attend` picks for a span.
+  Path (*path_of)(const Call& call, const Span& span);
+
+  /// Conversions between floats and a row of any float type or int8. Narrowing rounds to even.
+  void (*widen_row)(const std::byte* source, DType dtype, int64_t dim, float* target);
+  void (*narrow_row)(const float* source, int64_t dim, std::byte* target, DType dtype);
+  /// sum += weight * row
+  void (*add_row)(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum);
+  /// Divides the row by the scale that makes it fill int8, and returns that scale.
+  float (*normalize_row)(float* row, int64_t dim);
+
+  void (*convolve_row)(const ConvolutionRow& row);
+};
+
+/// Those of the instruction set in use.
+const Routines& routines();
+
+}  // namespace splitfuse::detail

@@ -1,0 +1,71 @@
+#pragma once
+
+// What the targets with AVX-512 F, BW, DQ and VL have in common.
+
+#include <immintrin.h>
+
+#define SPLITFUSE_LANES 16
+#include "cpu/simd/vectors.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// Tuned on Zen 4.
+struct Avx512Base : TargetBase {
+  static constexpr int kUnroll = 1;
+  static constexpr int kSpareVectors = 2;
+  static constexpr bool kSplitsBf16 = false, kPacksEarly = false, kFillsAccumulators = false;
+  static constexpr bool kLongTiles = true, kPrefetchesInLoops = true, kFeedsStreams = false;
+};
+
+inline constexpr int kAccumulators = 16;
+
+inline constexpr Ints kIota = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+SPLITFUSE_INLINE __m512i load_halves(const void* source) {
+  return _mm512_castsi256_si512(load<__m256i>(source));
+}
+
+SPLITFUSE_INLINE Floats load_quad(const void* source) {
+  return _mm512_broadcast_f32x4(load<__m128>(source));
+}
+
+SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
+  return as<Floats>(
+      _mm512_maskz_permutexvar_epi16(0xAAAAAAAA, as<__m512i>(kIota << 16), load_halves(source)));
+}
+
+SPLITFUSE_INLINE Floats widen(const Float16* source) {
+  return _mm512_cvtph_ps(load<__m256i>(source));
+}
+
+SPLITFUSE_INLINE Floats widen(const int8_t* source) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(source)));
+}
+
+SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
+  store(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+SPLITFUSE_INLINE __mmask64 first_bytes(int64_t count) {
+  return count >= 64 ? ~__mmask64{0} : (__mmask64{1} << count) - 1;
+}
+
+SPLITFUSE_INLINE Floats load_first(const void* source, int64_t num_bytes) {
+  return as<Floats>(_mm512_maskz_loadu_epi8(first_bytes(num_bytes), source));
+}
+
+SPLITFUSE_INLINE void store_first(void* target, Floats value, int64_t num_bytes) {
+  _mm512_mask_storeu_epi8(target, first_bytes(num_bytes), as<__m512i>(value));
+}
+
+SPLITFUSE_INLINE Floats fraction(Floats x) {
+  return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+}
+
+SPLITFUSE_INLINE Floats scale_by_whole_part(Floats value, Floats x, float least) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(least), _CMP_NLT_UQ), value, x);
+}
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,199 @@
+#pragma once
+
+// The vector layer: this target's primitives, and what is built from them alike on every target.
+
+#include <cstdint>
+#include <limits>
+#include <utility>
+
+#include SPLITFUSE_TARGET_HEADER
+
+SPLITFUSE_TARGET_BEGIN
+
+// The optional primitives. Without their capability they are never called, and never defined.
+// With `kBf16Dot`, as in targets/avx512_bf16.hpp:
+Floats dot_pairs(Floats a, Floats b, Floats sum);
+Floats pair_neighbours(Floats first, Floats second);
+template <int Run>
+Floats round_to_pairs(Floats first, Floats second);
+template <class T, int Count>
+void load_pairs(const T* first, const T* second, Floats (&pairs)[Count]);
+// With `kInt16Dot`, as in targets/avx2.hpp:
+Ints dot_int16(Floats a, Floats b, Ints sum);
+Ints widen_to_int16(const void* source);
+void pair_rows(const void* first, const void* second, Floats (&halves)[2]);
+Floats pair_int16(Floats first, Floats second);
+Floats sqrt(Floats x);
+
+static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
+static_assert(!Target::kInt16Dot || (kLanes == 8 && kAccumulators == 8));
+
+// Templates, so that a target's own versions win: `fma` for a running sum, and a load with two
+// uses.
+template <class = void>
+SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  return fma(a, b, sum);
+}
+template <class = void>
+SPLITFUSE_INLINE Floats load_once(const float* source) {
+  return load(source);
+}
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// Both give `b` where either is NaN.
+SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+SPLITFUSE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+SPLITFUSE_INLINE Floats abs(Floats x) { return as<Floats>(as<Bits>(x) & 0x7FFFFFFF); }
+
+/// A float or a pair in every lane.
+SPLITFUSE_INLINE Floats load_word(const float* source) {
+  return as<Floats>(splat(load<int32_t>(source)));
+}
+
+// Conversions. `widen` reads kLanes elements as floats, and `narrow` writes them.
+
+SPLITFUSE_INLINE Floats widen(const float* source) { return load(source); }
+SPLITFUSE_INLINE void narrow(float* target, Floats value) { store(target, value); }
+
+SPLITFUSE_INLINE void narrow(BFloat16* target, Floats value) {
+  const Bits bits = as<Bits>(value);
+  const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  const Bits kept_nan = as<Ints>(abs(value)) > 0x7F800000 ? Bits{} + 0x7FC0 : rounded;
+  store(target, __builtin_convertvector(kept_nan, Halves));
+}
+
+/// Rounds ties to even and saturates. NaN gives 0.
+SPLITFUSE_INLINE void narrow(int8_t* target, Floats value) {
+  const Floats bounded = min(splat(127.0F), max(splat(-128.0F), value));
+  const Ints whole = as<Ints>(bounded + kRounder);
+  store(target, __builtin_convertvector(bounded <= 127.0F ? whole : Ints{}, Bytes));
+}
+
+/// As `widen`, where only `count` elements may be left in the row. Lanes past them are 0.
+template <class T>
+SPLITFUSE_INLINE Floats widen(const T* source, int64_t count) {
+  if (count >= kLanes) return widen(source);
+  T padded[sizeof(Floats) / sizeof(T)];
+  store(padded, load_first(source, count * int64_t{sizeof(T)}));
+  return widen(padded);
+}
+
+template <class T>
+SPLITFUSE_INLINE void narrow(T* target, Floats value, int64_t count) {
+  if (count >= kLanes) return narrow(target, value);
+  T padded[sizeof(Floats) / sizeof(T)] = {};
+  narrow(padded, value);
+  store_first(target, load(padded), count * int64_t{sizeof(T)});
+}
+
+// Moves across lanes.
+
+using LaneIndices = std::make_integer_sequence<int, kLanes>;
+
+/// Lane i gets i / Repeat.
+template <int Repeat, int... Lane>
+SPLITFUSE_INLINE Ints counting(std::integer_sequence<int, Lane...> /*lanes*/) {
+  return Ints{(Lane / Repeat)...};
+}
+
+/// Lane i gets x[i / Repeat].
+template <int Repeat, class Vector, int... Lane>
+SPLITFUSE_INLINE Vector stretch(Vector x, std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (Lane / Repeat)...);
+}
+
+/// Two vectors' worth of neighbours, by their parity.
+struct EvenOdd {
+  Floats even;
+  Floats odd;
+};
+
+/// By the parity of their runs of `Run` lanes.
+template <int Run = 1, int... Lane>
+SPLITFUSE_INLINE EvenOdd unzip(Floats first, Floats second,
+                               std::integer_sequence<int, Lane...> /*lanes*/) {
+  return {__builtin_shufflevector(first, second, (Lane + Lane / Run * Run)...),
+          __builtin_shufflevector(first, second, (Lane + Lane / Run * Run + Run)...)};
+}
+
+/// Undoes `unzip`, in place.
+template <int Run = 1, class Vector, int... Lane>
+SPLITFUSE_INLINE void zip(Vector& even, Vector& odd,
+                          std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr int kCount = sizeof...(Lane);
+  constexpr auto kSource = [](int lane) {
+    return lane / (2 * Run) * Run + lane % Run + lane / Run % 2 * kCount;
+  };
+  const Vector first = __builtin_shufflevector(even, odd, kSource(Lane)...);
+  odd = __builtin_shufflevector(even, odd, kSource(Lane + kCount)...);
+  even = first;
+}
+
+/// Of a and b as the rows of a matrix, transposes each 2 x 2 square of blocks `Size` lanes wide.
+template <int Size, class Vector, int... Lane>
+SPLITFUSE_INLINE void exchange(Vector& a, Vector& b,
+                               std::integer_sequence<int, Lane...> /*lanes*/) {
+  const Vector upper =
+      __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane - Size : Lane)...);
+  b = __builtin_shufflevector(a, b, ((Lane & Size) != 0 ? kLanes + Lane : Lane + Size)...);
+  a = upper;
+}
+
+template <int Size = kLanes / 2>
+SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < kLanes; ++row) {
+    if ((row & Size) == 0) exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(rows);
+}
+
+/// In each group of `Group` lanes, adds neighbouring runs of `Run` lanes: those of a, then of b.
+template <int Run, int Group, class Vector, int... Lane>
+SPLITFUSE_INLINE Vector add_neighbours(Vector a, Vector b,
+                                       std::integer_sequence<int, Lane...> /*lanes*/) {
+  constexpr auto kEven = [](int lane) {
+    const int index = lane % (Group / 2);
+    return lane % Group / (Group / 2) * kLanes + lane / Group * Group + index + index / Run * Run;
+  };
+  return __builtin_shufflevector(a, b, kEven(Lane)...) +
+         __builtin_shufflevector(a, b, (kEven(Lane) + Run)...);
+}
+
+/// In each group of `Count` lanes, lane i gets the sum of that group of rows[i]. Overwrites `rows`.
+/// Most of the moves stay within four lanes, where they are cheapest.
+template <int Count, int Left = Count / 2, class Vector>
+SPLITFUSE_INLINE Vector sum_each(Vector (&rows)[Count]) {
+  constexpr bool kInQuads = Left >= Count / 4;
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Left; ++row) {
+    rows[row] = add_neighbours<(kInQuads ? 1 : 4), (kInQuads ? 4 : Count)>(
+        rows[2 * row], rows[2 * row + 1], LaneIndices{});
+  }
+  if constexpr (Left > 1) return sum_each<Count, Left / 2>(rows);
+  return rows[0];
+}
+
+/// Each lane gets the largest of the lanes that lie a multiple of `Period` from it.
+template <int Period = 1>
+SPLITFUSE_INLINE Floats max_across(Floats x) {
+  if constexpr (Period < kLanes) {
+    Floats other = x;
+    exchange<Period>(x, other, LaneIndices{});
+    return max_across<Period * 2>(max(x, other));
+  }
+  return x;
+}
+
+template <int Period = 1>
+SPLITFUSE_INLINE Floats sum_across(Floats x) {
+  if constexpr (Period < kLanes) {
+    Floats other = x;
+    exchange<Period>(x, other, LaneIndices{});
+    return sum_across<Period * 2>(x + other);
+  }
+  return x;
+}
+
+SPLITFUSE_TARGET_END

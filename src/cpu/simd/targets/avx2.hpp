@@ -1,0 +1,91 @@
+#pragma once
+
+// x86-64 with AVX2, FMA and F16C.
+
+#include <immintrin.h>
+
+#include "cpu/simd/x86.hpp"
+
+#define SPLITFUSE_FEATURES "avx2,fma,f16c"
+#define SPLITFUSE_LANES 8
+#include "cpu/simd/generic.hpp"
+
+struct splitfuse::detail::avx2::Target : TargetBase {
+  static constexpr bool kInt16Dot = true;
+  static int preference() { return x86::has_avx2() ? 20 : 0; }
+};
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr int kAccumulators = 8;
+
+SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+/// `fma` for a running sum. GCC would move it from register to register in an unrolled loop.
+SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+/// GCC would load it for each use, and AVX2 has no loads to spare.
+SPLITFUSE_INLINE Floats load_once(const float* source) {
+  Floats value = load(source);
+  asm("" : "+x"(value));
+  return value;
+}
+
+SPLITFUSE_INLINE Floats load_quad(const void* source) {
+  return as<Floats>(_mm256_broadcastsi128_si256(load<__m128i>(source)));
+}
+
+/// The load fills both halves of the register, so one byte shuffle does the rest.
+SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
+  const Bits order = {0x0100FFFF, 0x0302FFFF, 0x0504FFFF, 0x0706FFFF,
+                      0x0908FFFF, 0x0B0AFFFF, 0x0D0CFFFF, 0x0F0EFFFF};
+  return as<Floats>(_mm256_shuffle_epi8(as<__m256i>(load_quad(source)), as<__m256i>(order)));
+}
+
+SPLITFUSE_INLINE Floats widen(const Float16* source) {
+  return _mm256_cvtph_ps(load<__m128i>(source));
+}
+
+SPLITFUSE_INLINE Floats widen(const int8_t* source) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+}
+
+SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
+  store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// Two int16 numbers in the place of one float. Their products are worth having where there are no
+// bfloat16 ones, and integer additions do not compete with them for the multipliers.
+
+/// sum + a.first * b.first + a.second * b.second in each lane.
+SPLITFUSE_INLINE Ints dot_int16(Floats a, Floats b, Ints sum) {
+  sum = as<Ints>(as<Bits>(sum) + as<Bits>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b))));
+  asm("" : "+x"(sum));  // Compilers would regroup the additions, and run out of registers.
+  return sum;
+}
+
+/// Two vectors' worth of int8, as pairs of neighbours.
+SPLITFUSE_INLINE Ints widen_to_int16(const void* source) {
+  return as<Ints>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
+}
+
+/// The same of two rows, paired channel by channel. Each half takes every other four of those.
+SPLITFUSE_INLINE void pair_rows(const void* first, const void* second, Floats (&halves)[2]) {
+  const auto a = as<__m256i>(widen_to_int16(first));
+  const auto b = as<__m256i>(widen_to_int16(second));
+  halves[0] = as<Floats>(_mm256_unpacklo_epi16(a, b));
+  halves[1] = as<Floats>(_mm256_unpackhi_epi16(a, b));
+}
+
+/// Pairs the low halves of two vectors' words, lane by lane.
+SPLITFUSE_INLINE Floats pair_int16(Floats first, Floats second) {
+  return as<Floats>(
+      _mm256_blend_epi16(as<__m256i>(first), _mm256_slli_epi32(as<__m256i>(second), 16), 0xAA));
+}
+
+SPLITFUSE_INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+
+SPLITFUSE_TARGET_END

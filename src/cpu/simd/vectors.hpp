@@ -1,0 +1,95 @@
+#pragma once
+
+// Vector code is written once and compiled once per target. It stands between
+// SPLITFUSE_TARGET_BEGIN and _END, after its includes, and lands in that target's namespace.
+// Compiler flags would not do: they also reach the standard library's inline functions, of which
+// the linker keeps any one copy. A target sets SPLITFUSE_LANES and _FEATURES before it includes
+// this.
+
+#include <cstdint>
+
+#include "splitfuse/dtype.hpp"
+
+#define SPLITFUSE_PRAGMA_TEXT(text) _Pragma(#text)
+#define SPLITFUSE_PRAGMA(text) SPLITFUSE_PRAGMA_TEXT(text)
+
+// clang-format off
+#if !defined(SPLITFUSE_FEATURES)
+#define SPLITFUSE_FEATURES_ON
+#define SPLITFUSE_FEATURES_OFF
+#elif defined(__clang__)
+#define SPLITFUSE_FEATURES_ON \
+  SPLITFUSE_PRAGMA(clang attribute push(__attribute__((target(SPLITFUSE_FEATURES))), apply_to = function))
+#define SPLITFUSE_FEATURES_OFF SPLITFUSE_PRAGMA(clang attribute pop)
+#else
+#define SPLITFUSE_FEATURES_ON SPLITFUSE_PRAGMA(GCC push_options) SPLITFUSE_PRAGMA(GCC target(SPLITFUSE_FEATURES))
+#define SPLITFUSE_FEATURES_OFF SPLITFUSE_PRAGMA(GCC pop_options)
+#endif
+// clang-format on
+
+#define SPLITFUSE_TARGET_BEGIN SPLITFUSE_FEATURES_ON namespace splitfuse::detail::SPLITFUSE_TARGET {
+#define SPLITFUSE_TARGET_END \
+  }                          \
+  SPLITFUSE_FEATURES_OFF
+
+/// For what must dissolve into its caller, so that accumulators stay in registers.
+#define SPLITFUSE_INLINE [[gnu::always_inline]] inline
+/// Before a loop over registers.
+#define SPLITFUSE_UNROLL SPLITFUSE_PRAGMA(GCC unroll 32)
+
+SPLITFUSE_TARGET_BEGIN
+
+inline constexpr int kLanes = SPLITFUSE_LANES;
+
+/// A target's header derives `Target` from this, and overrides what differs. It adds `static int
+/// preference()`, outside the vector code: 0 if this CPU cannot run it, and else the highest wins.
+struct TargetBase {
+  static constexpr bool kBf16Dot = false;   ///< Both say which of the optional primitives it has.
+  static constexpr bool kInt16Dot = false;  ///< For 8 lanes only.
+
+  // The tuning, by default that for Zen 3. Each is explained where it is used.
+  static constexpr int kUnroll = 4;
+  static constexpr int kSpareVectors = 0;
+  static constexpr bool kSplitsBf16 = true, kPacksEarly = true, kFillsAccumulators = true;
+  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false, kFeedsStreams = true;
+};
+struct Target;
+
+/// Adding this to a small float rounds it to a whole number, which then stands in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+template <class To, class From>
+SPLITFUSE_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+/// Loads and stores need no alignment.
+template <class Vector = Floats>
+SPLITFUSE_INLINE Vector load(const void* source) {
+  Vector value;
+  __builtin_memcpy(&value, source, sizeof(value));
+  return value;
+}
+
+template <class Vector>
+SPLITFUSE_INLINE void store(void* target, Vector value) {
+  __builtin_memcpy(target, &value, sizeof(value));
+}
+
+/// Unlike a copy of bytes, this cannot change a pointer or a count, which then stay in registers.
+SPLITFUSE_INLINE void store(float* target, Floats value) {
+  typedef float Unaligned __attribute__((vector_size(sizeof(Floats)), aligned(4)));  // NOLINT
+  *reinterpret_cast<Unaligned*>(target) = value;
+}
+
+// x - 0 is x for every x, signed zeros included, so this is only a broadcast.
+SPLITFUSE_INLINE Floats splat(float value) { return value - Floats{}; }
+SPLITFUSE_INLINE Ints splat(int32_t value) { return value + Ints{}; }
+
+SPLITFUSE_TARGET_END
