@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from splitfuse.cli import models
+from splitfuse import _models as models
 
 from .results import Result, Timing
 from .targets import OverBaseline

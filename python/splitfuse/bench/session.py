@@ -13,7 +13,7 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 import splitfuse as sf
-from splitfuse.cli.info import cpu_name
+from splitfuse._cpu import cpu_name
 
 from .ceilings import Ceilings
 from .peers import PEERS, load_peers

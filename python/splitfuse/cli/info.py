@@ -6,6 +6,7 @@ from importlib import metadata
 from pathlib import Path
 
 import splitfuse as sf
+from splitfuse._cpu import cpu_name
 
 
 def info() -> None:
@@ -20,14 +21,6 @@ def info() -> None:
     }
     for name, value in facts.items():
         print(f"{name:<12}{value}")
-
-
-def cpu_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    for line in cpuinfo.read_text().splitlines() if cpuinfo.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or "unknown"
 
 
 def _numa_nodes() -> str:
