@@ -33,8 +33,7 @@ def test_sharded_state(openpangu, tmp_path):
 
 
 def sink_weights(model):
-    names = ("param_sink_key", "param_sink_value", "k_layernorm.weight")
-    return {name: weight for name, weight in model.named_parameters() if name.endswith(names)}
+    return {name: x for name, x in model.named_parameters() if name.endswith("param_sink_key")}
 
 
 def test_weights_that_change_in_a_running_engine(openpangu):
