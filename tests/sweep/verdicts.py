@@ -73,7 +73,7 @@ def judge(model_class, announce=lambda stage: None):
                 continue
             except Exception as error:
                 verdict.checks[check.__name__] = _blame(error)
-    if not calls:
+    if not calls and any(outcome is Outcome.MATCH for outcome, _ in verdict.checks.values()):
         verdict.checks["use"] = (
             (Outcome.UNUSED, "") if warned else (Outcome.MISMATCH, "splitfuse was never called")
         )

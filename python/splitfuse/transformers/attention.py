@@ -40,9 +40,16 @@ def attend(
     if stored := stored_in_pages(key, value):
         _require_own_history(module, stored, attention_mask, keywords)
     pattern = _pattern(attention_mask, (num_requests, 1, q_len, kv_len), keywords)
+    if (
+        pattern.padding_mask is not None
+        and attention_mask is not None
+        and hasattr(module, "indexer")
+    ):
+        # Some indexers score the padding too, so even its rows must be those of eager attention.
+        pattern = Pattern(num_requests, q_len, kv_len).with_mask(resolve(attention_mask))
     if (name := keywords.selection) is not None:
         shape, has_mask = (num_requests, num_q_heads, q_len, kv_len), attention_mask is not None
-        pattern = pattern.with_mask(
+        pattern = pattern.with_choice(
             selection.chosen_keys(module, name, kwargs[name], shape, has_mask)
         )
     if (position_bias := kwargs.get("position_bias")) is not None:
