@@ -62,6 +62,7 @@ void time_stage(benchmark::State& state) {
   KeyTile tile;
   Block& block = work.blocks[0];
   block.num_rows = block.width = Rows;
+  block.seen = Seen::kPlain;
   block.queries = work.rows;
   block.outputs = work.rows + Rows * kDim;
 

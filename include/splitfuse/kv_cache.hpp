@@ -43,6 +43,8 @@ struct CacheOptions {
   /// Static scales for int8. Without them a cache keeps a scale per token and head.
   Quantization key_quantization{};
   Quantization value_quantization{};
+  /// The values' format, by default that of the keys.
+  std::string_view value_dtype{};
 };
 
 struct WrapOptions {
@@ -56,8 +58,11 @@ struct WrapOptions {
   bool read_only = false;
   /// Kept alive as long as any copy of the cache.
   std::shared_ptr<const void> owner{};
-  /// The name of the rows' format, by default that of the arrays' type.
+  /// For "q8_0" and "q4_0": the format of keys, or values, whose array is int8 with a row's bytes
+  /// on its last axis. `value_dtype` defaults to `dtype`; without either, each array has its own
+  /// type.
   std::string_view dtype{};
+  std::string_view value_dtype{};
 };
 
 class KVCache;
@@ -73,7 +78,7 @@ class KVCache {
   /// Allocates zeroed pages of float32, bfloat16, float16 or int8.
   KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim, DType dtype,
           const CacheOptions& options = {});
-  /// The same by the name of a format.
+  /// The same by the name of a format: one of those, or ggml's "q8_0" or "q4_0".
   KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
           std::string_view dtype, const CacheOptions& options = {});
 
@@ -104,6 +109,7 @@ class KVCache {
   /// The elements of the keys' arrays, and the name of their format.
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::string_view key_format() const;
+  [[nodiscard]] std::string_view value_format() const;
   /// Bytes of keys, values and dynamic scales.
   [[nodiscard]] int64_t num_bytes() const;
 

@@ -61,7 +61,7 @@ struct PlanOptions {
 
 /// What may differ from layer to layer. Arrays of numbers are float32, bfloat16 or float16.
 ///
-///     score = softcap(scale * q.k) - slope * |query position - key position| + bias
+///     score = softcap(scale * q.k) - slope * |query position - key position| + bias * bias_scale
 struct RunOptions {
   /// 1 / sqrt(head_dim) by default.
   std::optional<float> scale{};
@@ -89,6 +89,8 @@ struct RunOptions {
   ConstView new_values{};
   /// Receives the natural log-sum-exp of the scores: float32, shaped like `q` less its last axis.
   View lse{};
+  /// [q_heads]: multiplies `bias`, so that heads can share one. -inf still hides a key.
+  ConstView bias_scales{};
 };
 
 }  // namespace splitfuse

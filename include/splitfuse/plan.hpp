@@ -34,6 +34,10 @@ class Plan {
   void run(const ConstView& q, const KVCache& cache, const View& out,
            const RunOptions& options = {});
 
+  /// Throws the `Error` that `run` would, and otherwise does nothing.
+  void check(const ConstView& q, const KVCache& cache, const View& out,
+             const RunOptions& options = {}) const;
+
   [[nodiscard]] int64_t num_requests() const;
   [[nodiscard]] int64_t num_tokens() const;
   /// The estimated cost of each work item, in the order in which threads take them.

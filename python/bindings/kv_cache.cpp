@@ -3,6 +3,7 @@
 #include <array>
 
 #include "arrays.hpp"
+#include "format/format.hpp"
 #include "pickling.hpp"
 #include "splitfuse/limits.hpp"
 
@@ -30,8 +31,9 @@ int64_t to_value_dim(std::optional<int64_t> value_dim, int64_t head_dim) {
   return value_dim ? in_range("value_dim", *value_dim, 1, limits::kMaxHeadDim) : head_dim;
 }
 
-/// The name of any format, or a dtype.
+/// The name of any format, or a dtype. None gives no name.
 std::string_view to_format(const char* name, nb::handle dtype) {
+  if (dtype.is_none()) return {};
   return nb::isinstance<nb::str>(dtype) ? nb::cast<std::string_view>(dtype)
                                         : to_string(to_dtype(name, dtype));
 }
@@ -45,7 +47,8 @@ Layout to_layout(std::string_view layout) {
 void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_kv_heads,
                int64_t head_dim, const DTypeArg& dtype, std::optional<int64_t> value_dim,
                bool values_in_keys, const NumbersArg& key_scale, const NumbersArg& value_scale,
-               const NumbersArg& key_offset, const NumbersArg& value_offset) {
+               const NumbersArg& key_offset, const NumbersArg& value_offset,
+               const DTypeArg& value_dtype) {
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
   new (self)
@@ -53,12 +56,14 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                       {.value_dim = to_value_dim(value_dim, head_dim),
                        .values_in_keys = values_in_keys,
                        .key_quantization = key_arrays.view(),
-                       .value_quantization = value_arrays.view()}));
+                       .value_quantization = value_arrays.view(),
+                       .value_dtype = to_format("value_dtype", value_dtype)}));
 }
 
 PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
              const ArrayArg& key_rope, const NumbersArg& key_scale, const NumbersArg& value_scale,
-             const NumbersArg& key_offset, const NumbersArg& value_offset) {
+             const NumbersArg& key_offset, const NumbersArg& value_offset, const DTypeArg& dtype,
+             const DTypeArg& value_dtype) {
   std::vector<Anchor> anchors;
   bool read_only = false;
   const auto share = [&](const char* name, nb::handle object) {
@@ -81,7 +86,9 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
                                  .key_rope = rope_array.view(),
                                  .key_quantization = key_arrays.view(),
                                  .value_quantization = value_arrays.view(),
-                                 .read_only = read_only});
+                                 .read_only = read_only,
+                                 .dtype = to_format("dtype", dtype),
+                                 .value_dtype = to_format("value_dtype", value_dtype)});
   return PyCache(std::move(cache), std::move(anchors), key_array.framework());
 }
 
@@ -174,22 +181,32 @@ void bind_geometry(nb::module_& module) {
 
 void bind_kv_cache(nb::module_& module) {
   bind_geometry(module);
+  module.def(
+      "block_size",
+      [](std::string_view dtype) {
+        const Format& format = find_format("dtype", dtype);
+        return std::tuple(format.block_channels, format.elements_of(format.block_channels));
+      },
+      "dtype"_a,
+      "For `splitfuse.torch`: the channels of a format's block, and its elements in an array.");
   nb::class_<PyCache>(module, "KVCache",
                       "The keys and values of one layer, in pages.\n\n"
                       "Slot s is row s % page_size of page s // page_size.")
       .def("__init__", &construct, "num_pages"_a, "page_size"_a, "num_kv_heads"_a, "head_dim"_a,
            "dtype"_a, nb::kw_only(), "value_dim"_a = nb::none(), "values_in_keys"_a = false,
            "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
-           "value_offset"_a = nb::none(),
-           "Allocates zeroed pages of float32, bfloat16, float16 or int8.\n\n"
+           "value_offset"_a = nb::none(), "value_dtype"_a = nb::none(),
+           "Allocates zeroed pages of float32, bfloat16, float16, int8, q8_0 or q4_0.\n\n"
            "Without static scales, an int8 cache keeps a scale per token and head.")
       .def_static("wrap", &wrap, "keys"_a, "values"_a, "layout"_a = "HND", nb::kw_only(),
                   "key_rope"_a = nb::none(), "key_scale"_a = nb::none(),
                   "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
-                  "value_offset"_a = nb::none(),
+                  "value_offset"_a = nb::none(), "dtype"_a = nb::none(),
+                  "value_dtype"_a = nb::none(),
                   "Uses the caller's memory, and keeps it alive.\n\n"
                   "'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, "
-                  "dim].\nArrays without the page axis make a packed cache.")
+                  "dim].\nArrays without the page axis make a packed cache.\n\nWith a `dtype` or "
+                  "`value_dtype` of q8_0 or q4_0, that array is int8 and holds each\nrow's bytes.")
       .def("write", &write, "k"_a, "v"_a.none(), "slots"_a, nb::kw_only(), "k_rope"_a = nb::none(),
            "Converts or quantises k and v [tokens, kv_heads, dim] into `slots`; -1 is skipped.")
       .def("read", &read, "slots"_a, nb::kw_only(), "dtype"_a = "float32",
@@ -205,6 +222,7 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("value_dim", &size<&CacheGeometry::value_dim>)
       .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
       .def_prop_ro("dtype", [](const PyCache& self) { return self.dtype(); })
+      .def_prop_ro("value_dtype", &PyCache::value_dtype)
       .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
       .def("__getstate__", &state_of_cache)
       .def("__setstate__", &restore_cache, "state"_a)

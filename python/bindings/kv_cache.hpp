@@ -29,6 +29,7 @@ class PyCache {
 
   [[nodiscard]] const CacheGeometry& geometry() const { return cache_.geometry(); }
   [[nodiscard]] std::string_view dtype() const { return cache_.key_format(); }
+  [[nodiscard]] std::string_view value_dtype() const { return cache_.value_format(); }
   [[nodiscard]] int64_t num_bytes() const { return cache_.num_bytes(); }
   /// That of the wrapped keys, or else NumPy.
   [[nodiscard]] Framework framework() const { return framework_; }

@@ -87,8 +87,8 @@ nb::tuple state_of_cache(PyCache& cache) {
   const bool shares_scale =
       pages.arrays.values_in_keys && pages.value_scale.data == pages.key_scale.data;
   return nb::make_tuple(
-      kStateVersion, cache.dtype(), cache.framework() == Framework::kTorch, sizes.packed,
-      sizes.value_dim, state_of_rows(pages.keys), state_of_rows(pages.rope),
+      kStateVersion, cache.dtype(), cache.value_dtype(), cache.framework() == Framework::kTorch,
+      sizes.packed, sizes.value_dim, state_of_rows(pages.keys), state_of_rows(pages.rope),
       state_of_rows(pages.arrays.values_in_keys ? ConstView() : pages.values),
       state_of_scales(pages.key_scale, pages.key_channels, sizes.num_kv_heads, sizes.head_dim),
       state_of_scales(shares_scale ? ConstView() : pages.value_scale, pages.value_channels,
@@ -98,26 +98,28 @@ nb::tuple state_of_cache(PyCache& cache) {
 void restore_cache(PyCache* self, const nb::tuple& state) {
   require_known_version(state);
   using Object = nb::object;
-  const auto [version, type, gives_tensors, packed, value_dim, keys, rope, values, key_scales,
-              value_scales] = nb::cast<std::tuple<int, std::string_view, bool, bool, int64_t,
-                                                  Object, Object, Object, Object, Object>>(state);
+  const auto [version, type, value_type, gives_tensors, packed, value_dim, keys, rope, values,
+              key_scales, value_scales] =
+      nb::cast<std::tuple<int, std::string_view, std::string_view, bool, bool, int64_t, Object,
+                          Object, Object, Object, Object>>(state);
   if (gives_tensors) nb::module_::import_("torch");
   const auto arrays = std::make_shared<Arrays>();
   const Format& format = find_format("dtype", type);
-  const auto rows = [&, is_packed = packed](nb::handle array) {
-    const View view = arrays->restore(array, format.element);
+  const auto rows = [&, is_packed = packed](nb::handle array, DType element) {
+    const View view = arrays->restore(array, element);
     return is_packed ? without_page_axis(view) : view;
   };
-  const View key_rows = rows(keys);
+  const View key_rows = rows(keys, format.element);
   KVCache cache = KVCache::wrap(
       key_rows,
       values.is_none() ? key_rows.slice(key_rows.rank - 1, 0, format.elements_of(value_dim))
-                       : rows(values),
-      {.key_rope = rows(rope),
+                       : rows(values, find_format("value_dtype", value_type).element),
+      {.key_rope = rows(rope, format.element),
        .key_quantization = arrays->restore_scales(key_scales),
        .value_quantization = arrays->restore_scales(value_scales),
        .owner = arrays,
-       .dtype = type});
+       .dtype = type,
+       .value_dtype = value_type});
   new (self) PyCache(std::move(cache), {}, gives_tensors ? Framework::kTorch : Framework::kNumPy);
 }
 

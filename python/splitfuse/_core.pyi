@@ -194,6 +194,11 @@ class CacheGeometry:
 
     def __repr__(self) -> str: ...
 
+def block_size(dtype: str) -> tuple[int, int]:
+    """
+    For `splitfuse.torch`: the channels of a format's block, and its elements in an array.
+    """
+
 class KVCache:
     """
     The keys and values of one layer, in pages.
@@ -201,20 +206,23 @@ class KVCache:
     Slot s is row s % page_size of page s // page_size.
     """
 
-    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None) -> None:
+    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None) -> None:
         """
-        Allocates zeroed pages of float32, bfloat16, float16 or int8.
+        Allocates zeroed pages of float32, bfloat16, float16, int8, q8_0 or q4_0.
 
         Without static scales, an int8 cache keeps a scale per token and head.
         """
 
     @staticmethod
-    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None) -> KVCache:
+    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, dtype: DType | None = None, value_dtype: DType | None = None) -> KVCache:
         """
         Uses the caller's memory, and keeps it alive.
 
         'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, dim].
         Arrays without the page axis make a packed cache.
+
+        With a `dtype` or `value_dtype` of q8_0 or q4_0, that array is int8 and holds each
+        row's bytes.
         """
 
     def write(self, k: Array, v: Array | None, slots: Indices, *, k_rope: Array | None = None) -> None:
@@ -255,6 +263,9 @@ class KVCache:
     def dtype(self) -> str: ...
 
     @property
+    def value_dtype(self) -> str: ...
+
+    @property
     def num_bytes(self) -> int:
         """Bytes of keys, values and dynamic scales."""
 
@@ -292,11 +303,11 @@ class Plan:
     def __repr__(self) -> str: ...
 
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
         """
         Attends q [tokens, q_heads, head_dim] or [requests, queries, q_heads, head_dim].
 
@@ -305,11 +316,11 @@ class Plan:
         """
 
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
     """
     Plans and runs in one call, with the keywords of `Plan` and `Plan.run`.
     """
@@ -676,11 +687,11 @@ class ParallelPlan:
     def __repr__(self) -> str: ...
 
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
         """
         Stores k and v in the shards that own them, then attends. All are [rows, heads, dim].
 

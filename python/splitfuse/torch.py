@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import splitfuse as sf
+from splitfuse._core import block_size
 from splitfuse._extras import require
 
 require("torch", "torch")
@@ -19,7 +20,16 @@ __all__: list[str] = []
 
 _LIBRARY = torch.library.Library("splitfuse", "DEF")
 
-_CACHE_KEYWORDS = ("layout", "key_rope", "key_scale", "value_scale", "key_offset", "value_offset")
+_CACHE_KEYWORDS = (
+    "layout",
+    "key_rope",
+    "key_scale",
+    "value_scale",
+    "key_offset",
+    "value_offset",
+    "dtype",
+    "value_dtype",
+)
 _BATCH_KEYWORDS = ("q_starts", "kv_offsets", "parents")
 
 
@@ -96,7 +106,8 @@ def _attention(
 def _fake_attention(
     q: Tensor, keys: Tensor, values: Tensor, *batch: Tensor | None, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    return _fake_results(q, values.shape[-1], options.get("out_dtype"))
+    channels, elements = block_size(options.get("value_dtype") or options.get("dtype") or "float32")
+    return _fake_results(q, values.shape[-1] // elements * channels, options.get("out_dtype"))
 
 
 _register(
@@ -110,7 +121,8 @@ _register(
         bool share_prefixes=False, float? scale=None, float? softcap=None,
         Tensor? alibi_slopes=None, Tensor? sink_keys=None, Tensor? sink_values=None,
         Tensor? sink_logits=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_rope=None,
-        Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None
+        Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None,
+        Tensor? bias_scales=None, str? dtype=None, str? value_dtype=None
     ) -> (Tensor, Tensor)""",
     _attention,
     _fake_attention,
@@ -128,7 +140,8 @@ _register(
     """write(Tensor(a!) keys, Tensor(b!) values, Tensor k, Tensor? v, Tensor slots, *,
         str layout="HND", Tensor(c!)? key_rope=None,
         Tensor(d!)? key_scale=None, Tensor(e!)? value_scale=None,
-        Tensor? key_offset=None, Tensor? value_offset=None, Tensor? k_rope=None
+        Tensor? key_offset=None, Tensor? value_offset=None, Tensor? k_rope=None,
+        str? dtype=None, str? value_dtype=None
     ) -> ()""",
     _write,
     lambda *args, **options: None,

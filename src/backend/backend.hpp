@@ -49,6 +49,8 @@ class Backend {
 
   /// Takes all that `attend` needs for work with up to this many partials.
   virtual void reserve(const BatchRules& rules, int64_t num_partials, Scratch& scratch) const = 0;
+  /// Reads the call's mask and bias once, so that the work can leave out the keys that they hide.
+  virtual void scan_masks(const Call& call, std::span<MaskedKeys> tokens) const = 0;
   /// The work items, then the merges, then the padding rows of `out`.
   virtual void attend(Call call, const Work& work, const View& out, Scratch& scratch) const = 0;
   virtual void merge(std::span<const ConstView> outs, std::span<const ConstView> lses,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "backend/work.hpp"
 #include "batch/checked_batch.hpp"
 #include "format/paged_rows.hpp"
@@ -38,6 +40,7 @@ struct PartialWeight {
 
 /// One run of a plan, checked, as the kernels see it.
 struct Call {
+  std::chrono::steady_clock::time_point start;  ///< For `stats()`.
   const CheckedBatch* batch = nullptr;
   const Span* spans = nullptr;
   const Token* tokens = nullptr;
@@ -62,6 +65,7 @@ struct Call {
   TokenInput sink_logits;
   TokenInput mask;
   TokenInput bias;
+  TokenInput bias_scales;
 
   TokenOutput out;
   TokenOutput lse;

@@ -39,11 +39,18 @@ struct Partials {
   }
 };
 
+/// What a mask and a bias leave of a token's keys, over all heads.
+struct MaskedKeys {
+  KeyRange keys;             ///< From the first that they show to the last.
+  bool needs_masks = false;  ///< False if they change no score in between.
+};
+
 /// A token as a member of one span.
 struct Token {
   TokenPlace place;
   int32_t position = 0;
   KeyRange visible;
+  bool needs_masks = false;
   Partials partials;
   int32_t first_split = 0;  ///< Which of its partials takes the span's first key split.
 };

@@ -64,6 +64,12 @@ struct KeyOrder {
 
   [[nodiscard]] int32_t num_cached() const { return count_below(cached_len); }
 
+  /// Where the key at a local index is stored, among the positions of all shards.
+  [[nodiscard]] int64_t position(int64_t local) const {
+    if (shard.count == 1) return local;
+    return local < num_cached() ? shard.position(local) : cached_len + local - num_cached();
+  }
+
   [[nodiscard]] KeyRange visible(int64_t position, Band band) const {
     return {count_below(position - band.left), count_below(position + band.right + 1)};
   }

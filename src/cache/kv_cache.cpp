@@ -137,10 +137,14 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
   require_valid("keys", keys);
   const Format& format = options.dtype.empty() ? find_format("keys", to_string(keys.dtype))
                                                : find_format("dtype", options.dtype);
+  const Format& of_values =
+      !options.value_dtype.empty()      ? find_format("value_dtype", options.value_dtype)
+      : options.dtype.empty() && values ? find_format("values", to_string(values.dtype))
+                                        : format;
   require(keys.rank == 4 || keys.rank == 3,
           "keys has shape {}, but must have 4 axes, or 3 if it is packed", keys);
   require_companion("keys", keys, keys, format);
-  require_companion("values", values, keys, format);
+  require_companion("values", values, keys, of_values);
   require(options.layout == Layout::kHND || options.layout == Layout::kNHD,
           "layout is {}, but must be HND or NHD", static_cast<int>(options.layout));
 
@@ -155,16 +159,16 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
                      .page_size = cache->keys.shape[2],
                      .num_kv_heads = cache->keys.shape[1],
                      .head_dim = channels_of(keys, format) + channels_of(options.key_rope, format),
-                     .value_dim = channels_of(values, format),
+                     .value_dim = channels_of(values, of_values),
                      .packed = keys.rank == 3};
   check_geometry(cache->geometry);
 
   KeySource& arrays = cache->arrays;
   arrays.keys = {cache->keys, format};
-  arrays.values = {cache->values, format};
+  arrays.values = {cache->values, of_values};
   if (cache->rope) arrays.rope = {cache->rope, format};
-  cache->arrays.values_in_keys = !is_empty(keys) && values.data == keys.data &&
-                                 arrays.values.dim <= arrays.keys.dim &&
+  cache->arrays.values_in_keys = !is_empty(keys) && &of_values == &format &&
+                                 values.data == keys.data && arrays.values.dim <= arrays.keys.dim &&
                                  arrays.values.page_stride == arrays.keys.page_stride &&
                                  arrays.values.head_stride == arrays.keys.head_stride &&
                                  arrays.values.row_stride == arrays.keys.row_stride;
@@ -175,6 +179,11 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
   return cache;
 }
 
+void require_whole_blocks(std::string_view name, int64_t dim, const Format& format) {
+  require(dim % format.block_channels == 0, "{} is {}, but must be a multiple of {} for {}", name,
+          dim, format.block_channels, format.name);
+}
+
 std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry,
                                                      const Format& format,
                                                      const CacheOptions& options) {
@@ -183,15 +192,20 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   check_geometry(geometry);
   const auto [pages, page_size, heads, head_dim, value_dim, packed] = geometry;
   const bool shared = options.values_in_keys;
+  const Format& value_format =
+      options.value_dtype.empty() ? format : find_format("value_dtype", options.value_dtype);
+  require(!shared || &value_format == &format,
+          "value_dtype is {}, but with values_in_keys must be that of the keys, {}",
+          value_format.name, format.name);
   require(!shared || value_dim <= head_dim,
           "value_dim is {}, but with values_in_keys must be at most head_dim, {}", value_dim,
           head_dim);
-  require(head_dim % format.block_channels == 0 && value_dim % format.block_channels == 0,
-          "head_dim ({}) and value_dim ({}) must be multiples of {} for {}", head_dim, value_dim,
-          format.block_channels, format.name);
+  require_whole_blocks("head_dim", head_dim, format);
+  require_whole_blocks("value_dim", value_dim, value_format);
   WrapOptions wrapping{.key_quantization = options.key_quantization,
                        .value_quantization = options.value_quantization,
-                       .dtype = format.name};
+                       .dtype = format.name,
+                       .value_dtype = value_format.name};
   Quantization& of_keys = wrapping.key_quantization;
   Quantization& of_values = wrapping.value_quantization;
   require(of_keys.scale.rank != 3 && of_values.scale.rank != 3,
@@ -206,19 +220,19 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
     return round_up(size, kCacheLine);
   };
   const bool dynamic_keys = format.needs_scales && !of_keys.scale;
-  const bool dynamic_values = format.needs_scales && !of_values.scale && !shared;
+  const bool dynamic_values = value_format.needs_scales && !of_values.scale && !shared;
   const int64_t values_at = bytes(true, format.bytes_of(head_dim));
-  const int64_t key_scale_at = values_at + bytes(!shared, format.bytes_of(value_dim));
+  const int64_t key_scale_at = values_at + bytes(!shared, value_format.bytes_of(value_dim));
   const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
   const auto memory = map_zeroed(value_scale_at + bytes(dynamic_values, sizeof(float)));
 
   std::byte* base = memory.get();
   const ConstView keys(base, format.element,
                        {pages, heads, page_size, format.elements_of(head_dim)});
-  const int64_t width = format.elements_of(value_dim);
+  const int64_t width = value_format.elements_of(value_dim);
   const ConstView values =
       shared ? keys.slice(3, 0, width)
-             : ConstView(base + values_at, format.element, {pages, heads, page_size, width});
+             : ConstView(base + values_at, value_format.element, {pages, heads, page_size, width});
   if (dynamic_keys)
     of_keys.scale = {base + key_scale_at, DType::kFloat32, {pages, heads, page_size}};
   if (dynamic_values) {
@@ -270,6 +284,10 @@ const CacheGeometry& KVCache::geometry() const { return storage_of(*this).geomet
 DType KVCache::dtype() const { return storage_of(*this).keys.dtype; }
 
 std::string_view KVCache::key_format() const { return storage_of(*this).arrays.keys.format->name; }
+
+std::string_view KVCache::value_format() const {
+  return storage_of(*this).arrays.values.format->name;
+}
 
 int64_t KVCache::num_bytes() const {
   const CacheStorage& cache = storage_of(*this);

@@ -102,7 +102,6 @@ void CpuBackend::reserve(const BatchRules& rules, int64_t num_partials, Scratch&
 }
 
 void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& scratch) const {
-  const auto start = std::chrono::steady_clock::now();
   const Routines& code = routines();
   const int workers = workers_for(work, call);
   const int64_t bytes = code.workspace_bytes(call.head_dim, call.value_dim, work.max_item_rows);
@@ -120,7 +119,7 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
   });
   merge_partials(code, work, call);
   clear_padding(call, out);
-  record(code, work, call, std::chrono::steady_clock::now() - start);
+  record(code, work, call, std::chrono::steady_clock::now() - call.start);
 }
 
 }  // namespace splitfuse::detail

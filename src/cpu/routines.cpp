@@ -23,8 +23,11 @@ void attend(const Call& call, const WorkItem& item, int64_t num_rows, std::byte*
 Path path_of(const Call& call, const Span& span) {
   Path path;
   Kernels::with(call, span, [&](auto kernel) { path.kernel = decltype(kernel)::type::kName; });
-  if (call.mask || call.bias) {
-    path.slow_reason = "a mask or a bias is applied one score at a time";
+  const auto is_strided = [](const TokenInput& array) {
+    return array.dim > 1 && array.element_stride != size_of(array.dtype);
+  };
+  if (is_strided(call.mask) || is_strided(call.bias)) {
+    path.slow_reason = "the last axis of the mask or the bias is not contiguous";
   } else if (call.value_dim % kLanes != 0 && call.rows_of(span) < kLanes) {
     path.slow_reason = "value_dim is not a whole number of vectors, so few rows are padded to many";
   } else if (std::string_view(SPLITFUSE_TARGET_NAME) == "portable") {

@@ -1,10 +1,10 @@
 #include "core/require.hpp"
-#include "format/format.hpp"
+#include "format/ggml_blocks.hpp"
 
 namespace splitfuse::detail {
 
 constexpr const Format* kFormats[] = {&kFloat32Format, &kBFloat16Format, &kFloat16Format,
-                                      &kInt8Format};
+                                      &kInt8Format,    &kQ8Format,       &kQ4Format};
 
 const Format& find_format(std::string_view argument, std::string_view name) {
   for (const Format* format : kFormats) {
@@ -13,7 +13,7 @@ const Format& find_format(std::string_view argument, std::string_view name) {
   std::string names;
   for (const Format* format : kFormats)
     names.append(names.empty() ? "" : ", ").append(format->name);
-  fail<TypeError>("{} is {}, but a cache must be one of {}", argument, name, names);
+  fail<TypeError>("{} is '{}', but a cache must be one of {}", argument, name, names);
 }
 
 }  // namespace splitfuse::detail

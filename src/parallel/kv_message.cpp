@@ -135,7 +135,8 @@ KVCache KvMessage::wrap(HeadRange heads, int64_t num_rows, bool read_only) const
   WrapOptions options{
       .key_quantization = quantization(arrays_.key_scale, like_->key_channels, geometry.head_dim),
       .read_only = read_only,
-      .dtype = arrays_.keys.format->name};
+      .dtype = arrays_.keys.format->name,
+      .value_dtype = arrays_.values.format->name};
   if (like_->arrays.values_in_keys)
     return KVCache::wrap(keys, keys.slice(2, 0, last_size(like_->values)), options);
   options.value_quantization =

@@ -89,8 +89,8 @@ TokenInput per_pair(std::string_view name, const ConstView& view, const CheckedB
           name, view);
   const auto stride = [&](int axis, std::string_view what, int64_t needed) {
     require(view.shape[axis] == 1 || view.shape[axis] >= needed,
-            "{} has shape {}, but its axis {} must be 1 or cover {} {}", name, view, axis, needed,
-            what);
+            "{} has shape {}, but its axis {} must be 1 or cover the {} {} of the whole batch",
+            name, view, axis, needed, what);
     return stride_of(view, axis);
   };
   require(last_size(view) >= batch.max_kv_len,
@@ -158,6 +158,8 @@ void add_score_options(const RunOptions& options, const CheckedBatch& batch, int
   }
   call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, heads);
   call.sink_logits = per_head("sink_logits", options.sink_logits, heads);
+  call.bias_scales = per_head("bias_scales", options.bias_scales, heads);
+  require(options.bias || !options.bias_scales, "bias_scales is given, but there is no bias");
   if (options.mask) {
     require_dtype("mask", options.mask, DType::kBool);
     call.mask = per_pair("mask", options.mask, batch, heads);

@@ -28,6 +28,7 @@ class Plan::State {
         current_{{}, Schedule(geometry, num_q_heads, options.share_prefixes)},
         spare_(current_) {
     if (!options.max_requests || !options.max_tokens || !options.max_kv_len) return;
+    masked_.reserve(rules_.max_tokens);
     for (PlannedStep* step : {&current_, &spare_}) {
       step->batch.reserve(rules_);
       CpuBackend::instance().reserve(rules_, step->schedule.reserve(rules_), scratch_);
@@ -47,9 +48,21 @@ class Plan::State {
   void run(const ConstView& q, const KVCache& cache, const View& out, const RunOptions& options) {
     const std::scoped_lock lock(mutex_);
     const CacheStorage& pages = storage_of(cache);
-    const Call call = check_run(rules_, current_.batch, {q, pages, out, options},
-                                current_.batch.num_tokens, rules_.num_q_heads);
-    pages.backend->attend(call, current_.schedule, out, scratch_);
+    Call call = checked({q, pages, out, options});
+    call.start = std::chrono::steady_clock::now();
+    if (!call.mask && !call.bias)
+      return pages.backend->attend(call, current_.schedule, out, scratch_);
+
+    // The work is divided again, over the keys that the masks leave.
+    masked_.resize(current_.batch.num_tokens);
+    pages.backend->scan_masks(call, masked_);
+    spare_.schedule.assign(current_.batch, num_threads(), masked_);
+    pages.backend->attend(call, spare_.schedule, out, scratch_);
+  }
+
+  [[nodiscard]] Call checked(const RunArguments& arguments) const {
+    return check_run(rules_, current_.batch, arguments, current_.batch.num_tokens,
+                     rules_.num_q_heads);
   }
 
   template <class Read>
@@ -62,6 +75,7 @@ class Plan::State {
   BatchRules rules_;
   PlannedStep current_;
   PlannedStep spare_;
+  std::vector<MaskedKeys> masked_;
   Scratch scratch_;
   Turns mutex_;  ///< Calls on one plan take turns: they share its scratch.
 };
@@ -87,6 +101,13 @@ void Plan::update(const Batch& batch, const Causal& causal) { state_->update(bat
 void Plan::run(const ConstView& q, const KVCache& cache, const View& out,
                const RunOptions& options) {
   state_->run(q, cache, out, options);
+}
+
+void Plan::check(const ConstView& q, const KVCache& cache, const View& out,
+                 const RunOptions& options) const {
+  state_->inspect([&](const PlannedStep& /*step*/) {
+    return state_->checked({q, storage_of(cache), out, options});
+  });
 }
 
 int64_t Plan::num_requests() const {

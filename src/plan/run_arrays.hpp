@@ -28,6 +28,7 @@ inline constexpr std::array kRunArrays{
     RunArray{"sink_logits", &RunOptions::sink_logits, RunArray::kPerHead},
     RunArray{"mask", &RunOptions::mask, RunArray::kPerPair},
     RunArray{"bias", &RunOptions::bias, RunArray::kPerPair},
+    RunArray{"bias_scales", &RunOptions::bias_scales, RunArray::kPerHead},
     RunArray{"q_rope", &RunOptions::q_rope, RunArray::kPerRow},
     RunArray{"new_keys", &RunOptions::new_keys, RunArray::kPerRow},
     RunArray{"new_values", &RunOptions::new_values, RunArray::kPerRow},

@@ -42,7 +42,9 @@ Schedule::Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool shar
       width_(geometry.head_dim + geometry.value_dim),
       share_prefixes_(share_prefixes) {}
 
-void Schedule::assign(const CheckedBatch& batch, int num_threads) {
+void Schedule::assign(const CheckedBatch& batch, int num_threads,
+                      std::span<const MaskedKeys> masked) {
+  masked_ = masked;
   add_spans(batch);
   add_tokens(batch);
 
@@ -81,7 +83,11 @@ void Schedule::add_spans(const CheckedBatch& batch) {
   for (int32_t number = 0; number < std::ssize(batch.requests); ++number) {
     const Request& request = batch.requests[number];
     if (request.q_len == 0) continue;
-    const KeyRange own = request.visible & KeyRange{shares_[number].own_from, INT32_MAX};
+    KeyRange visible = masked_.empty() ? request.visible : KeyRange{};
+    for (int32_t index = 0; index < request.q_len && !masked_.empty(); ++index) {
+      visible = visible | masked_[request.first_row + index].keys;
+    }
+    const KeyRange own = visible & KeyRange{shares_[number].own_from, INT32_MAX};
     shares_[number].num_splits += add_span(number, request.q_len, own, false);
   }
 }
@@ -133,9 +139,12 @@ void Schedule::add_members(const CheckedBatch& batch, int32_t number, const Span
     const TokenPlace place{number, index, request.first_row + index};
     const Partials partials{share.first_partial + int64_t{index} * share.num_splits,
                             share.num_splits};
+    const MaskedKeys own =
+        masked_.empty() ? MaskedKeys{batch.visible(request, index)} : masked_[place.row];
     tokens.push_back({.place = place,
                       .position = batch.position(request, index),
-                      .visible = batch.visible(request, index) & span.keys,
+                      .visible = own.keys & span.keys,
+                      .needs_masks = own.needs_masks,
                       .partials = partials,
                       .first_split = share.next_split});
     if (partials.count != 0 && !span.is_shared) split_tokens.push_back({place, partials});

@@ -17,7 +17,8 @@ class Schedule : public Work {
  public:
   Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool share_prefixes);
 
-  void assign(const CheckedBatch& batch, int num_threads);
+  /// `masked` has an entry for each token if the run has a mask or a bias.
+  void assign(const CheckedBatch& batch, int num_threads, std::span<const MaskedKeys> masked = {});
   /// Takes the memory for any batch within the rules, and returns the most partials that one needs.
   int64_t reserve(const BatchRules& rules);
 
@@ -45,6 +46,7 @@ class Schedule : public Work {
   bool share_prefixes_;
   SharedPrefixes prefixes_;
   std::vector<Share> shares_;
+  std::span<const MaskedKeys> masked_;  ///< During `assign`.
 };
 
 }  // namespace splitfuse::detail

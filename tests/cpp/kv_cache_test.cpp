@@ -326,7 +326,7 @@ TEST(KVCache, RefusesArraysAndScalesThatDoNotFit) {
   EXPECT_TRUE(refuses(wrap({kFloat32, {8, 8}}, {kFloat32, {8, 8}}), {"keys"}));
   EXPECT_TRUE(refuses(wrap(floats, {kFloat32, {2, 4, 3, 8}}), {"values", "[2, 4, 3, 8]"}));
   EXPECT_TRUE(refuses(wrap({kFloat32, shape, {1, 2, 6, 24}}, floats), {"keys", "stride"}));
-  EXPECT_TRUE(refuses<TypeError>(wrap(floats, {kFloat16, shape}), {"values", "float16"}));
+  EXPECT_TRUE(refuses<TypeError>(wrap(floats, {kInt32, shape}), {"values", "int32"}));
   EXPECT_TRUE(refuses(wrap(floats, {kFloat32, shape}, {.key_quantization = {one}}), {"int8"}));
   EXPECT_TRUE(refuses(wrap(keys, values), {"scale"}));
   EXPECT_TRUE(refuses(scaled_by(array_of(kFloat32, {3}, {1})), {"scale", "[3]"}));

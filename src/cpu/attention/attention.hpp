@@ -39,9 +39,11 @@ class Attention {
     const TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
     KeyTile tile;
     for (Region current = walk.first(); !current.keys.empty();) {
-      tile.locate(current);
       const Region next = walk.after(current);
-      attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
+      if (is_seen(current)) {
+        tile.locate(current);
+        attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
+      }
       current = next;
     }
     for (Block& block : blocks_) {
@@ -78,21 +80,35 @@ class Attention {
     }
   }
 
+  [[nodiscard]] std::span<Block> blocks_of(const Region& tile) const {
+    return blocks_.subspan((tile.head - item_.first_head) * blocks_per_head_, blocks_per_head_);
+  }
+
+  /// Classifies the tile for each block.
+  SPLITFUSE_INLINE bool is_seen(const Region& tile) {
+    bool by_any = false;
+    is_masked_ = false;
+    for (Block& block : blocks_of(tile)) {
+      rules_.classify(block, tile);
+      by_any |= block.seen != Seen::kHidden;
+      is_masked_ |= block.is_masked;
+    }
+    return by_any;
+  }
+
   void attend_tile(KeyTile& tile, const Ahead& ahead) {
     non_finite_.clear();
     if (!tile.segment->is_sinks) {
-      const KeyRange safe = rules_.may_hide(tile) ? KeyRange{} : seen_by_all_;
+      const KeyRange safe = is_masked_ ? KeyRange{} : seen_by_all_;
       if (!safe.contains(tile.keys)) non_finite_.take_from(tile, safe);
     }
     rules_.prepare(tile);
     kernel_.begin_tile(tile, item_.num_rows, prefetcher_, ahead);
 
-    for (Block& block :
-         blocks_.subspan((tile.head - item_.first_head) * blocks_per_head_, blocks_per_head_)) {
-      const Seen seen = rules_.classify(block, tile);
-      if (seen == Seen::kHidden) continue;
+    for (Block& block : blocks_of(tile)) {
+      if (block.seen == Seen::kHidden) continue;
       if (long_sums_.is_needed()) enter_stretch(block, long_sums_.stretch_of(tile));
-      K::with_shape(block, [&](auto shape) { attend_block<decltype(shape)>(block, tile, seen); });
+      K::with_shape(block, [&](auto shape) { attend_block<decltype(shape)>(block, tile); });
     }
   }
 
@@ -102,13 +118,13 @@ class Attention {
   }
 
   template <class S>
-  SPLITFUSE_INLINE void attend_block(Block& block, const KeyTile& tile, Seen seen) {
+  SPLITFUSE_INLINE void attend_block(Block& block, const KeyTile& tile) {
     const KeyRange range = tile.segment->is_sinks ? tile.keys : tile.keys & block.seen_by_any;
     constexpr int kStep = K::template kKeyStep<S>;
     const KeyRange keys{static_cast<int32_t>(round_down(range.lo - tile.keys.lo, kStep)),
                         static_cast<int32_t>(round_up(range.hi - tile.keys.lo, kStep))};
     kernel_.template score<S>(block, tile, keys);
-    if (rules_.apply<S>(block, tile, keys, seen, work_.scores)) block.knows_tile_max = false;
+    if (rules_.apply<S>(block, tile, keys, work_.scores)) block.knows_tile_max = false;
     kernel_.template accumulate<S>(block, tile, keys);
     if (!non_finite_.empty()) {
       non_finite_.add_to(block, tile, keys, work_.scores, kernel_.row_stride(),
@@ -127,6 +143,7 @@ class Attention {
   Prefetcher prefetcher_;
   int blocks_per_head_;
   std::span<Block> blocks_;
+  bool is_masked_ = false;  ///< For any block, in this tile.
   KeyRange seen_by_any_;
   KeyRange seen_by_all_{0, INT32_MAX};
 };

@@ -46,6 +46,9 @@ struct Shape {
   }
 };
 
+/// What a block sees of a tile: no key, every key with its score as it is, or anything else.
+enum class Seen : uint8_t { kHidden, kPlain, kMixed };
+
 struct Block {
   static constexpr int kMaxVectors = 2;
 
@@ -61,9 +64,13 @@ struct Block {
   Ints hi[kMaxVectors];
   Ints position[kMaxVectors];
   Floats slope[kMaxVectors];
+  Floats bias_scale[kMaxVectors];
 
   KeyRange seen_by_any;
   KeyRange seen_by_all;
+  bool needs_masks;  ///< Whether any row does, within its range.
+  Seen seen;         ///< Of this tile.
+  bool is_masked;    ///< Whether more than the rows' ranges may hide its keys.
   int64_t first_row;
   int32_t num_rows;
   int32_t width;

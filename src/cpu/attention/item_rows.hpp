@@ -72,14 +72,16 @@ class ItemRows {
     for (int vector = 0; vector < Block::kMaxVectors; ++vector) {
       block.lo[vector] = block.hi[vector] = block.position[vector] = Ints{};
       block.slope[vector] = block.max[vector] = block.sum[vector] = Floats{};
+      block.bias_scale[vector] = splat(1.0F);
     }
-    block.knows_tile_max = false;
+    block.knows_tile_max = block.needs_masks = false;
     block.seen_by_any = {};
     block.seen_by_all = {0, INT32_MAX};
     const Ints lane_rows = counting<1>(LaneIndices{}) & (block.width - 1);
     for_each(block, [&](int row, const Token& token, int head) {
       block.seen_by_any = block.seen_by_any | token.visible;
       block.seen_by_all = block.seen_by_all & token.visible;
+      block.needs_masks |= token.needs_masks;
       const int vector = row / kLanes;
       const Ints is_row = lane_rows == row % kLanes;
       const float slope = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
@@ -88,6 +90,10 @@ class ItemRows {
       block.position[vector] = is_row ? splat(token.position) : block.position[vector];
       block.slope[vector] = is_row ? splat(slope) : block.slope[vector];
       block.max[vector] = is_row ? splat(-kInfinity) : block.max[vector];
+      if (call_.bias_scales) {
+        const float scale = load_float(call_.bias_scales.at({}, head), call_.bias_scales.dtype);
+        block.bias_scale[vector] = is_row ? splat(scale) : block.bias_scale[vector];
+      }
     });
   }
 

@@ -85,7 +85,9 @@ inline constexpr int kVectorsPerRead = std::is_same_v<Decode, UnzippingDecoder> 
 template <class Decode>
 SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t channel,
                                    int index) {
-  if constexpr (kVectorsPerRead<Decode> == 2) {
+  if constexpr (requires { decode.nth(row, channel, index); }) {
+    return decode.nth(row, channel, index);
+  } else if constexpr (std::is_same_v<Decode, UnzippingDecoder>) {
     const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
     return index % 2 == 0 ? even : odd;
   } else {

@@ -19,7 +19,7 @@ class Int16MatrixKernel : public MatrixKernel {
   static constexpr const char* kName = "int16_matrix";
   static constexpr bool kIsAvailable = Target::kInt16Dot;
 
-  static bool serves(const Call& call, const Span& span) { return may_round(call, span); }
+  static bool serves(const Call& call, const Span& /*span*/) { return may_round(call); }
   static int64_t scratch_words(const Workspace& work) {
     return MatrixKernel::scratch_words(work) * 3 / 2;
   }
@@ -83,7 +83,7 @@ class Int16MatrixKernel : public MatrixKernel {
   /// may end where the work item's rows do, which depends on the rest of the batch.
   bool is_rounded(const Block& block, const KeyTile& tile) {
     if (tile.size() != tile_keys_) return false;
-    if (!tile.segment->is_sinks && !block.seen_by_all.contains(tile.keys)) return false;
+    if (block.seen != Seen::kPlain) return false;
     if (!tile_fits_) {
       // Values that would magnify the weights' rounding would magnify that of the scores too.
       tile_fits_ = values_.round(tile, int16_values_, ahead_);

@@ -13,16 +13,14 @@
 #include <array>
 #include <type_traits>
 
-#include "cpu/attention/score_rules.hpp"
 #include "cpu/kernels/packing.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Only the promise for coarse formats has room for the rounding. Keys that a mask or a tree
-/// hides would reach a row through the bounds, and short rows cancel too often by chance.
-inline bool may_round(const Call& call, const Span& span) {
+/// Only the promise for coarse formats has room for the rounding. Short rows cancel too often by
+/// chance.
+inline bool may_round(const Call& call) {
   return (call.cache.keys.format->is_coarse || call.cache.values.format->is_coarse) &&
-         !has_masks(call) && !call.batch->requests[span.request].branches() &&
          call.value_dim >= 32 && call.value_dim % kLanes == 0;
 }
 

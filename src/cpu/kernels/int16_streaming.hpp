@@ -91,7 +91,7 @@ class Int16StreamingKernel : public StreamingKernel {
 
   /// Up to 256 channels, no sum leaves int32.
   static bool serves(const Call& call, const Span& span) {
-    return StreamingKernel::serves(call, span) && may_round(call, span) &&
+    return StreamingKernel::serves(call, span) && may_round(call) &&
            scores_by_channels(call, call.rows_of(span)) && is_plain_int8(call.cache.keys) &&
            is_plain_int8(call.cache.values) && call.head_dim <= 256;
   }
@@ -184,7 +184,7 @@ class Int16StreamingKernel : public StreamingKernel {
   /// Every key of a tile has a say in the choice, so the block must see them all.
   [[nodiscard]] bool is_whole(const Block& block, const KeyTile& tile) const {
     return &tile.source() == &call_.cache && tile.size() == tile_keys_ &&
-           block.seen_by_all.contains(tile.keys);
+           block.seen == Seen::kPlain;
   }
 
   static bool scores_are_close(const State& state, const KeyTile& tile) {

@@ -79,6 +79,8 @@ SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, i
     using Element = typename Decode::Element;
     load_pairs(reinterpret_cast<const Element*>(rows[0]) + channel,
                reinterpret_cast<const Element*>(rows[1]) + channel, values);
+  } else if constexpr (Count == 1) {  // It may be the second of two that a decoder reads together.
+    values[0] = decode(rows[0], channel);
   } else {
     SPLITFUSE_UNROLL
     for (int index = 0; index < Count; ++index)

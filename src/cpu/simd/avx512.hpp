@@ -40,8 +40,8 @@ SPLITFUSE_INLINE Floats widen(const Float16* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
 }
 
-SPLITFUSE_INLINE Floats widen(const int8_t* source) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(source)));
+SPLITFUSE_INLINE Ints extend(const int8_t* source) {
+  return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(source)));
 }
 
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {

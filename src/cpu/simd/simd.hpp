@@ -54,6 +54,9 @@ SPLITFUSE_INLINE Floats load_word(const float* source) {
 // Conversions. `widen` reads kLanes elements as floats, and `narrow` writes them.
 
 SPLITFUSE_INLINE Floats widen(const float* source) { return load(source); }
+SPLITFUSE_INLINE Floats widen(const int8_t* source) {
+  return __builtin_convertvector(extend(source), Floats);
+}
 SPLITFUSE_INLINE void narrow(float* target, Floats value) { store(target, value); }
 
 SPLITFUSE_INLINE void narrow(BFloat16* target, Floats value) {

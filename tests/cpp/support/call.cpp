@@ -153,7 +153,9 @@ class Request {
       return get_broadcast(view, view.rank == 3 ? Index{token, head, place} : Index{token, place});
     };
     if (call_.run.mask && look_up(call_.run.mask) == 0) return -kInf;
-    return call_.run.bias ? look_up(call_.run.bias) : 0;
+    const double term = call_.run.bias ? look_up(call_.run.bias) : 0;
+    return call_.run.bias_scales && term != -kInf ? term * get(call_.run.bias_scales, {head})
+                                                  : term;
   }
 
   const Call& call_;

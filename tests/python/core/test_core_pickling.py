@@ -53,6 +53,7 @@ CACHES = {
     "tokens first": lambda: sf.KVCache.wrap(
         ones(3, 4, 2, 6), ones(3, 4, 2, 9)[::-1, ..., :5], "NHD", key_rope=ones(3, 4, 2, 2)
     ),
+    "mixed": lambda: sf.KVCache(3, 4, 2, 8, "float16", value_dtype="int8"),
     "packed": lambda: sf.KVCache.wrap(ones(12, 2, 8), ones(12, 2, 8), "NHD"),
 }
 
@@ -132,7 +133,9 @@ def test_states_of_the_first_version_keep_opening():
     assert restored(sf.Shard, 1, 1, 3, 2) == sf.Shard(1, 3, 2)
     keys, values = (([1, 1, 1, 1], np.float32(x).tobytes()) for x in (5, 7))
     unscaled = (None, None)
-    cache = restored(sf.KVCache, 1, "float32", False, False, 1, keys, None, values, *[unscaled] * 2)
+    cache = restored(
+        sf.KVCache, 1, "float32", "float32", False, False, 1, keys, None, values, *[unscaled] * 2
+    )
     assert contents(cache).tolist() == [[[5, 7]]]
     sequences = restored(sf.Sequences, 1, SEQUENCES_V1)
     assert (sequences.length(0), sequences.find_prefix([7, 8, 9])) == (3, 2)

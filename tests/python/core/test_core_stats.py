@@ -23,10 +23,10 @@ def test_each_kernel_counts_its_share_of_a_mixed_batch(rng, isa):
     assert sf.stats() == {}
 
 
-def test_a_window_is_all_that_is_read_and_a_mask_is_named(rng):
+def test_a_window_is_all_that_is_read_and_a_strided_mask_is_named(rng):
     case = Case(rng, q_lens=(1,), kv_lens=(500,))
     sf.reset_stats()
-    sf.attention(case.q, case.cache, case.batch, window=10, mask=np.ones((1, 500), bool))
+    sf.attention(case.q, case.cache, case.batch, window=10, mask=np.ones((1, 1000), bool)[:, ::2])
     (stats,) = sf.stats().values()
     assert stats["bytes_read"] == 10 * 2 * (24 + 16) * 4
     assert [("mask" in reason, calls) for reason, calls in stats["slow_paths"].items()] == [(1, 1)]

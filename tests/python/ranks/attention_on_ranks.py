@@ -126,6 +126,22 @@ def mistakes_reach_every_rank(communicator):
     assert_close(plan.run(rows, rows, rows, cache), rows)
 
 
+def serves_block_formats_and_a_scaled_bias(communicator, route):
+    rng, grid = np.random.default_rng(0), Grid(communicator.size)
+    q, k, v = rng.standard_normal((3, 96, 2, 32), np.float32)
+    bias = rng.standard_normal((96, 96), np.float32)
+    cache, whole = (sf.KVCache(1, 96, 2, 32, "q8_0", value_dtype="q4_0") for _ in range(2))
+    whole.write(k, v, np.arange(96))
+    expected = attend(q, *whole.read(np.arange(96)), bias=bias[:, None] * [[0.5], [2]])[0]
+    for begin, end in [(0, 50), (50, 95), (95, 96)]:
+        batch = sf.Batch([end - begin], [end], [[0]])
+        plan = ParallelPlan(communicator, grid, batch, cache, 2, context_route=route)
+        rows = [x[begin:end][plan.row_tokens] for x in (q, k, v)]
+        out = plan.run(*rows, cache, bias=bias[begin:end], bias_scales=[0.5, 2])
+        error = np.linalg.norm(plan.gather(out) - expected[begin:end], axis=-1)
+        assert (error < 2**-7 * np.linalg.norm(expected[begin:end], axis=-1)).all()
+
+
 def gives_up_on_a_silent_rank(group):
     communicator = TorchCommunicator(group, timeout=0.2)
     arguments = (Grid(2), sf.Batch([1], [1], [[0]]), sf.KVCache(1, 16, 1, 8, "float32"), 1)
@@ -146,6 +162,8 @@ def main():
     if communicator := by_size[3]:
         convolves_and_accepts_drafts(communicator)
         mistakes_reach_every_rank(communicator)
+        for route in ("move_keys", "move_queries"):
+            serves_block_formats_and_a_scaled_bias(communicator, route)
     pair = dist.new_group([0, 1])
     if dist.get_rank() == 0:
         gives_up_on_a_silent_rank(pair)

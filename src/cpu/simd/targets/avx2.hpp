@@ -49,8 +49,8 @@ SPLITFUSE_INLINE Floats widen(const Float16* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
 }
 
-SPLITFUSE_INLINE Floats widen(const int8_t* source) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
+SPLITFUSE_INLINE Ints extend(const int8_t* source) {
+  return as<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
 }
 
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {

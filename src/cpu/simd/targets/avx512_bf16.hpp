@@ -71,8 +71,9 @@ SPLITFUSE_INLINE void load_pairs(const int8_t* first, const int8_t* second,
   SPLITFUSE_UNROLL
   for (int index = 0; index < Count; ++index) {
     pairs[index] =
-        pick_halves(as<__m512i>(widen(first + index * kLanes)),
-                    as<__m512i>(widen(second + index * kLanes)), 2 * kIota + 1, 2 * kIota + 33);
+        pick_halves(as<__m512i>(__builtin_convertvector(extend(first + index * kLanes), Floats)),
+                    as<__m512i>(__builtin_convertvector(extend(second + index * kLanes), Floats)),
+                    2 * kIota + 1, 2 * kIota + 33);
   }
 }
 

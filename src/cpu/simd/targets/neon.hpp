@@ -27,9 +27,8 @@ SPLITFUSE_INLINE Floats widen(const Float16* source) {
   return vcvt_f32_f16(load<float16x4_t>(source));
 }
 
-SPLITFUSE_INLINE Floats widen(const int8_t* source) {
-  const int16x8_t shorts = vmovl_s8(vcreate_s8(load<uint32_t>(source)));
-  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
+SPLITFUSE_INLINE Ints extend(const int8_t* source) {
+  return as<Ints>(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(source))))));
 }
 
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) { store(target, vcvt_f16_f32(value)); }

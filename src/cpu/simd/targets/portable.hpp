@@ -30,8 +30,8 @@ SPLITFUSE_INLINE Floats widen(const Float16* source) {
   return as<Floats>((rest >= 0x0F800000 ? rest | 0x7F800000 : finite) | (half & 0x8000) << 16);
 }
 
-SPLITFUSE_INLINE Floats widen(const int8_t* source) {
-  return __builtin_convertvector(__builtin_convertvector(load<Bytes>(source), Ints), Floats);
+SPLITFUSE_INLINE Ints extend(const int8_t* source) {
+  return __builtin_convertvector(load<Bytes>(source), Ints);
 }
 
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {

@@ -1,0 +1,50 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import splitfuse as sf
+import splitfuse.torch
+from oracle import assert_close, attend
+
+PAIRS = [("q8_0", None), ("q8_0", "q4_0"), ("float16", "q8_0"), ("q4_0", "int8")]
+
+
+@pytest.mark.parametrize(("dtype", "value_dtype"), PAIRS)
+def test_a_cache_attends_to_what_it_stored_and_is_copied_whole(rng, dtype, value_dtype):
+    q, k, v = rng.standard_normal((3, 40, 2, 64), np.float32)
+    cache = sf.KVCache(6, 16, 2, 64, dtype, value_dtype=value_dtype)
+    assert (cache.dtype, cache.value_dtype) == (dtype, value_dtype or dtype)
+    cache.write(k, v, np.arange(40))
+    stored = cache.read(np.arange(40))
+    assert np.abs(np.array(stored) - [k, v]).max() < 0.5
+    cache.copy_pages([0, 1, 2], [5, 4, 3])
+    out = sf.attention(q, pickle.loads(pickle.dumps(cache)), sf.Batch([40], [40], [[5, 4, 3]]))
+    expected = attend(q, *stored)[0]
+    assert (
+        np.linalg.norm(out - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    ).max() < 2**-7
+
+
+def test_the_operators_take_blocks_in_a_compiled_graph():
+    q, k, v = torch.randn(3, 5, 2, 64, generator=torch.Generator().manual_seed(0))
+    keys, values = (torch.zeros(1, 2, 8, width, dtype=torch.int8) for width in (68, 36))
+    formats, lengths = {"dtype": "q8_0", "value_dtype": "q4_0"}, torch.tensor([5])
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def layer():
+        torch.ops.splitfuse.write(keys, values, k, v, torch.arange(5), **formats)
+        out = torch.ops.splitfuse.attention(q, keys, values, lengths, lengths, **formats)[0]
+        return out + torch.zeros(64)
+
+    out, cache = layer(), sf.KVCache.wrap(keys, values, **formats)
+    assert (cache.head_dim, cache.num_bytes) == (64, 16 * (68 + 36))
+    assert torch.equal(out, sf.attention(q, cache, sf.Batch([5], [5]))) and out.any()
+
+
+def test_heads_scale_a_bias_that_they_share(rng):
+    q, k, v = rng.standard_normal((3, 9, 2, 16), np.float32)
+    bias, cache = rng.standard_normal((9, 1, 9), np.float32), sf.KVCache.wrap(k, v, "NHD")
+    out = sf.attention(q, cache, sf.Batch([9], [9]), bias=bias, bias_scales=[0.5, 3])
+    assert_close(out, attend(q, k, v, bias=bias * np.array([[0.5], [3]]))[0])
