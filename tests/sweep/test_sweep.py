@@ -24,7 +24,7 @@ def test_a_seeded_sample():
 def test_the_models_that_are_most_likely_to_differ():
     names = sweep.class_names(_ALWAYS)
     outcomes = {verdict.outcome for verdict in sweep.sweep(names, verbose=False).values()}
-    assert len(names) == 12
+    assert len(names) >= 11  # Older releases have no Dory.
     assert outcomes <= {Outcome.MATCH, Outcome.REFUSED}
 
 

@@ -56,6 +56,8 @@ _BY_MODEL_TYPE = {
     "chameleon": {"vocabulary_map": {"<image>": FIRST_SPECIAL_TOKEN}},
     "deepseek_v2": _EXPERTS | {"num_key_value_heads": 4},
     "diffusion_gemma_text": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "dory": {"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["full_attention"] * 2]}
+    | dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 1),
     "dots1": _EXPERTS,
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1},
     "granitemoehybrid": {"layer_types": _HYBRID},

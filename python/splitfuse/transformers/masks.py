@@ -115,6 +115,9 @@ class StepMask(Deferred):
         keep = request["attention_mask"]
         if keep is not None:
             keep = keep[:num_requests, first : first + kv_len].expand(num_requests, -1)
+            if q_len == 1 and not keep.any(1).all():
+                # A decoded token that sees nothing is still used, so it gets eager's mean of V.
+                return Pattern(num_requests, q_len, self.shape[3], bias=self.compute())
         pattern = Pattern(num_requests, q_len, kv_len, q_start, causal, window, keep)
         if recognised is not None:
             return pattern
