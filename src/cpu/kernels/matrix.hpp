@@ -36,8 +36,10 @@ SPLITFUSE_INLINE void multiply_unrolled(Sum (&sums)[Columns][Vectors], const flo
   }
 }
 
-/// Narrow vectors do so little in a step that the loop itself would show.
-inline constexpr int kUnrolledSteps = Target::kUnroll;
+/// Narrow vectors do so little in a step that the loop itself would show. With bfloat16 pairs, a
+/// block may see only `kAccumulators / 4` steps of a tile.
+inline constexpr int kUnrolledSteps =
+    std::min(Target::kUnroll, kAccumulators / (Target::kBf16Dot ? 4 : 2));
 
 /// The same over a positive multiple of `kUnrolledSteps`.
 template <bool Pairs, int StepStride, int ColumnStride, int Columns, int Vectors>

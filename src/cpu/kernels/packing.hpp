@@ -92,9 +92,11 @@ template <bool Pairs, class Decode>
         continue;
       }
       for (int step = 0; step < kGroup; ++step) {
-        Floats value = channel < dim ? decode(rows[step * kKeys], channel, dim) : Floats{};
-        if constexpr (Pairs)
-          value = round_to_pairs<kLanes>(value, decode(rows[step * 2 + 1], channel, dim));
+        const auto read = [&](int key) {
+          return channel < dim ? decode(rows[key], channel, dim) : Floats{};
+        };
+        Floats value = read(step * kKeys);
+        if constexpr (Pairs) value = round_to_pairs<kLanes>(value, read(step * 2 + 1));
         store(target + step * kPanel, value);
       }
     }

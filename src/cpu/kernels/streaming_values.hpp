@@ -74,7 +74,9 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
   constexpr int kKeys = Pairs ? 2 : 1;
   constexpr int kUnzipped = kUnzippedRun<Pairs, Decode>;
   // A whole tile's bursts at once would stall the loads behind them.
-  constexpr int kRun = Prefetcher::kStepsInLoops ? 1 : 2 * std::bit_ceil(unsigned{Rows});
+  constexpr int kRun = Prefetcher::kStepsInLoops ? 1
+                                                 : std::min<int>(2 * std::bit_ceil(unsigned{Rows}),
+                                                                 kAccumulators / kKeys);
   const auto& [block, weights, tile, keys, staggers] = from;
   const int64_t width = block.width;
   Floats sums[Rows][Vectors] = {};
