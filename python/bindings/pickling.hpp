@@ -16,7 +16,7 @@ namespace splitfuse::python {
 inline constexpr int kStateVersion = 1;
 
 inline void require_known_version(const nb::tuple& state) {
-  if (state.size() == 0 || !state[0].equal(nb::int_(kStateVersion))) {
+  if (state.empty() || !state[0].equal(nb::int_(kStateVersion))) {
     fail("this was pickled by a later release of splitfuse, or is damaged");
   }
 }
