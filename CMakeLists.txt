@@ -5,6 +5,7 @@ option(SPLITFUSE_BUILD_PYTHON "Build the Python extension" OFF)
 option(SPLITFUSE_BUILD_TESTS "Build the C++ tests" OFF)
 option(SPLITFUSE_BUILD_EXAMPLES "Build the C++ examples" OFF)
 option(SPLITFUSE_BUILD_BENCHMARKS "Build the micro-kernel benchmarks" OFF)
+option(SPLITFUSE_WITH_OPENMP "Run on OpenMP unless the host sets a parallel-for" ON)
 option(SPLITFUSE_WITH_MPI "Build splitfuse::mpi, the MPI transport" OFF)
 option(SPLITFUSE_INSTALL "Install the library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 

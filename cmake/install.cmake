@@ -6,6 +6,8 @@ include(GNUInstallDirs)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/splitfuse)
 
 install(DIRECTORY include/splitfuse TYPE INCLUDE)
+install(FILES include/splitfuse.h TYPE INCLUDE)
+include(cmake/pkg_config.cmake)
 install(TARGETS splitfuse EXPORT splitfuse-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT splitfuse-targets NAMESPACE splitfuse:: DESTINATION ${package_dir})
 
@@ -18,5 +20,6 @@ endif()
 
 # Programs keep working in every later release.
 write_basic_package_version_file(splitfuse-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/splitfuse-config.cmake ${PROJECT_BINARY_DIR}/splitfuse-config-version.cmake
-  DESTINATION ${package_dir})
+configure_file(cmake/splitfuse-config.cmake.in splitfuse-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/splitfuse-config.cmake
+  ${PROJECT_BINARY_DIR}/splitfuse-config-version.cmake DESTINATION ${package_dir})

@@ -49,7 +49,9 @@ bool wants_log() {
   return setting != nullptr && std::string_view(setting) == "1";
 }
 
+#ifndef SPLITFUSE_EMBEDDED
 [[maybe_unused]] const int kExitHandler = std::atexit(log_stats);
+#endif
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, reset_stats);
 
 }  // namespace
