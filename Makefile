@@ -38,7 +38,8 @@ IN_VENV := PATH="$(VENV)/bin:$$PATH"
 CONFIGURE := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_PYTHON=ON \
 	-DPython_EXECUTABLE=$(VENV)/bin/python
 WITH_TESTS := -DSPLITFUSE_BUILD_TESTS=ON -DSPLITFUSE_BUILD_EXAMPLES=ON -DSPLITFUSE_WITH_MPI=ON
-CPP_FILES = $(shell find benchmarks examples include python/bindings src tests -name '*.[ch]pp')
+CPP_FILES = $(shell find benchmarks examples include integrations python/bindings src tests \
+	-name '*.[ch]pp' -o -name '*.h')
 
 help:
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "make %-17s %s\n", $$1, $$2}'
@@ -65,7 +66,7 @@ $(VENV_READY): pyproject.toml | toolchain $(UV)
 
 extension: $(VENV_READY)
 	$(CONFIGURE) -B $(BUILD)
-	cmake --build $(BUILD) --target _core
+	cmake --build $(BUILD) --target _core splitfuse_ggml
 	cmake --install $(BUILD) --component python --prefix $(CURDIR)/python
 
 build: test-tools $(VENV_READY) ## Build the library, the extension, the tests and the examples
@@ -87,6 +88,7 @@ test-python: extension
 	$(IN_VENV) pytest -q
 
 test-package: $(VENV_READY) ## Install in every supported way, in new environments
+	@$(APT_INSTALL) pkg-config
 	$(IN_VENV) UV=$(UV) pytest -q tests/package
 
 lint: test-tools $(VENV_READY) ## clang-format, ruff, mypy and clang-tidy
@@ -98,7 +100,7 @@ lint: test-tools $(VENV_READY) ## clang-format, ruff, mypy and clang-tidy
 	$(CONFIGURE) -B build/lint $(WITH_TESTS) -DSPLITFUSE_BUILD_BENCHMARKS=ON \
 		-DCMAKE_CXX_COMPILER=clang++
 	run-clang-tidy -quiet -j $(JOBS) -p build/lint -extra-arg=-Wno-unknown-warning-option \
-		'^$(CURDIR)/(benchmarks|examples|python|src|tests)/'
+		'^$(CURDIR)/(benchmarks|examples|integrations|python|src|tests)/'
 
 format: $(VENV_READY) ## Format the C++ and the Python
 	@$(APT_INSTALL) clang-format

@@ -54,6 +54,9 @@ def test_pip_install_with_numpy_alone(run, source, dist, tmp_path, origin):
     installed = {folder.name.partition("-")[0] for folder in packages.glob("*.dist-info")}
     assert installed - {"pip", "setuptools"} == {"numpy", "splitfuse"}
     run(python, "-c", CORE)
+    plugin = run(tmp_path / "bin/splitfuse", "llama-plugin").strip()
+    assert plugin == str(packages / "splitfuse/libggml-splitfuse.so")
+    run(python, "-c", f"import ctypes; ctypes.CDLL({plugin!r}).ggml_backend_init")
     assert_asks_for("cli", run(tmp_path / "bin/splitfuse", "info", fails=True))
     for extra in ("torch", "transformers"):
         traceback = run(python, "-c", f"import splitfuse.{extra}", fails=True)

@@ -41,6 +41,13 @@ def test_includes_follow_the_table():
     assert list(violations("plan", '#include "cpu/routines.hpp"', allowed))
 
 
+def test_the_llama_plugin_uses_only_the_c_api():
+    files = list(ROOT.glob("integrations/ggml/*.*pp"))
+    text = "".join(file.read_text() for file in files)
+    includes = set(re.findall(r'^#include (?:"|<(?=splitfuse|ggml))(.+).$', text, re.MULTILINE))
+    assert includes - {file.name for file in files} == {"splitfuse.h"}
+
+
 def test_the_table_points_only_up():
     above = set()
     for folder, uses in allowed_folders().items():

@@ -8,6 +8,7 @@ import signal
 import sys
 
 from splitfuse._extras import require
+from splitfuse.cli.llama_plugin import llama_plugin
 
 __all__ = ["main"]
 
@@ -17,6 +18,8 @@ _USER_ERRORS = (ImportError, MemoryError, OSError, ValueError)
 def main() -> None:
     """Runs the command in `sys.argv`, and exits."""
     try:
+        if sys.argv[1:] == ["llama-plugin"]:
+            return llama_plugin()
         require("cli", "typer", "rich")
         from splitfuse.cli.app import app
 

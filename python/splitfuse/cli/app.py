@@ -5,6 +5,7 @@ import typer
 from splitfuse.cli.bench import bench
 from splitfuse.cli.generate import generate
 from splitfuse.cli.info import info
+from splitfuse.cli.llama_plugin import llama_plugin
 
 app = typer.Typer(
     help="Paged, fused attention for language models on CPUs.",
@@ -15,3 +16,4 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(bench)
 app.command()(info)
+app.command()(llama_plugin)

@@ -46,6 +46,16 @@ def test_quick_answers_do_not_import_torch(args, status):
     assert "torch" not in imported
 
 
+def test_llama_plugin_names_a_file_that_steps_aside_without_ggml():
+    path = subprocess.check_output([*COMMAND, "llama-plugin"], text=True).strip()
+    program = f"import ctypes; print(ctypes.CDLL({path!r}).ggml_backend_init())"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "0\n"
+    assert result.stderr == (
+        "splitfuse: leaving attention to ggml: this program does not export ggml_version\n"
+    )
+
+
 def test_compare_gives_the_same_answer_twice(splitfuse):
     status, out, err = splitfuse("generate", QUESTION, "--compare", "-n", 8)
     stock, ours = out.splitlines()
