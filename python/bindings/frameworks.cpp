@@ -5,6 +5,7 @@
 #include <array>
 #include <string_view>
 
+#include "core/arrays.hpp"
 #include "torch_modes.hpp"
 
 namespace splitfuse::python {
@@ -159,7 +160,6 @@ void require_plain_tensor(const char* name, nb::handle tensor) {
   if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
     fail<TypeError>("{} is on {}, but must be on the CPU", name, nb::getattr(tensor, "device"));
   }
-  require_no_gradient(name, tensor);
   if (nb::cast<bool>(tensor.attr("is_neg")())) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
   }
@@ -227,6 +227,7 @@ Memory memory_of(const char* name, nb::handle array, Framework framework) {
   if (framework == Framework::kNumPy) return numpy_memory(name, array);
   require_plain_tensor(name, array);
   const View view = torch_view(name, array);
+  if (is_float(view.dtype)) require_no_gradient(name, array);
   require_backed(name, array, view);
   return {view, true};
 }

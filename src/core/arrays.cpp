@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <string>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 
@@ -44,6 +45,18 @@ struct Footprint {
   int64_t element;
   std::array<Axis, ConstView::kMaxRank> axes{};
 };
+
+/// The address of a view's first byte, and that after its last.
+std::pair<intptr_t, intptr_t> extent_of(const ConstView& view) {
+  const int64_t element = size_of(view.dtype);
+  auto begin = reinterpret_cast<intptr_t>(view.data);
+  intptr_t end = begin + element;
+  for (int axis = 0; axis < view.rank; ++axis) {
+    const int64_t reach = view.strides[axis] * element * (view.shape[axis] - 1);
+    (reach < 0 ? begin : end) += reach;
+  }
+  return {begin, end};
+}
 
 /// Whether both repeat with this period, and take different parts of it.
 bool interleave(const Footprint& a, const Footprint& b, int64_t period) {
@@ -152,7 +165,10 @@ void require_writable(std::string_view name, const ConstView& view) {
 
 void require_apart(std::string_view output_name, const ConstView& output,
                    std::string_view input_name, const ConstView& input) {
-  if (is_empty(output) || is_empty(input)) return;
+  if (!input || is_empty(output) || is_empty(input)) return;
+  const auto [output_begin, output_end] = extent_of(output);
+  const auto [input_begin, input_end] = extent_of(input);
+  if (output_end <= input_begin || input_end <= output_begin) return;  // Nearly always.
   require(lie_apart(Footprint(output), Footprint(input)),
           "{} overlaps {} in memory, but must lie apart from it", output_name, input_name);
 }

@@ -180,8 +180,9 @@ void check_output(std::string_view name, const ConstView& output, const ConstVie
   const bool in_place = output.data == q.data && output.rank == q.rank && output.dtype == q.dtype &&
                         output.strides == q.strides && last_size(output) <= last_size(q);
   if (!in_place) require_apart(name, output, "q", q);
-  for (const RunArray& input : kRunArrays)
-    require_apart(name, output, input.name, options.*input.member);
+  for (const RunArray& input : kRunArrays) {
+    if (options.*input.member) require_apart(name, output, input.name, options.*input.member);
+  }
 }
 
 }  // namespace
