@@ -4,6 +4,9 @@
 
 RELEASED := 8d1ae62
 RELEASED_DIR := $(CURDIR)/build/released
+# The slowest tests. While they are as released, `make test` runs the very same ones.
+REAL_MODELS := tests/python/huggingface/test_real_models.py
+SKIP_UNCHANGED = $(shell git diff --quiet $(RELEASED) -- $(REAL_MODELS) && echo --ignore=$(REAL_MODELS))
 
 test-compatibility: build ## The Python tests and C++ examples of the last release, on today's library
 	rm -rf $(RELEASED_DIR) && mkdir -p $(RELEASED_DIR)
@@ -16,4 +19,4 @@ test-compatibility: build ## The Python tests and C++ examples of the last relea
 	cmake --build $(RELEASED_DIR)/build
 	ctest --test-dir $(RELEASED_DIR)/build --output-on-failure --no-tests=error
 	cd $(RELEASED_DIR) && $(IN_VENV) PYTHONPATH=$(CURDIR)/tests/compatibility \
-		pytest -q -p lifted_refusals $(PYTEST_FLAGS)
+		pytest -q -p lifted_refusals $(SKIP_UNCHANGED) $(PYTEST_FLAGS)
