@@ -157,6 +157,8 @@ typedef struct splitfuse_cache_options {
   splitfuse_quantization key_quantization;
   splitfuse_quantization value_quantization;
   const char* value_dtype;  ///< Null means that of the keys.
+  bool rotate;
+  splitfuse_view key_center;
 } splitfuse_cache_options;
 
 typedef struct splitfuse_wrap_options {
@@ -166,10 +168,12 @@ typedef struct splitfuse_wrap_options {
   splitfuse_view key_rope;
   splitfuse_quantization key_quantization;
   splitfuse_quantization value_quantization;
-  /// Names of formats. For "q8_0" and "q4_0" the array is int8, with a row's bytes on its last
+  /// Names of formats. For one that is no dtype the array is int8, with a row's bytes on its last
   /// axis. `value_dtype` defaults to `dtype`; without either, each array has its own type.
   const char* dtype;
   const char* value_dtype;
+  bool rotate;
+  splitfuse_view key_center;
 } splitfuse_wrap_options;
 
 /// `dtype` is a name, such as "bfloat16" or "q8_0".
@@ -203,6 +207,10 @@ splitfuse_status splitfuse_kv_cache_geometry(const splitfuse_kv_cache* cache,
 splitfuse_status splitfuse_kv_cache_key_format(const splitfuse_kv_cache* cache, const char** name);
 splitfuse_status splitfuse_kv_cache_value_format(const splitfuse_kv_cache* cache,
                                                  const char** name);
+splitfuse_status splitfuse_kv_cache_is_rotated(const splitfuse_kv_cache* cache, bool* is_rotated);
+/// Null without one, and else [kv_heads, head_dim] numbers that last as long as the cache.
+splitfuse_status splitfuse_kv_cache_key_center(const splitfuse_kv_cache* cache,
+                                               const float** center);
 splitfuse_status splitfuse_kv_cache_num_bytes(const splitfuse_kv_cache* cache, int64_t* num_bytes);
 
 // ---- Batches, plans and attention ----

@@ -25,8 +25,9 @@ struct CacheGeometry {
   friend bool operator==(const CacheGeometry&, const CacheGeometry&) = default;
 };
 
-/// How the int8 keys, or values, of a cache stand for numbers: x = (stored + offset) * scale.
-/// Both arrays are float32.
+/// How the keys, or values, of a cache stand for numbers: x = (stored + offset) * scale. Both
+/// arrays are float32. int8 takes static or dynamic scales, fp8 only static ones, and int4 only
+/// dynamic.
 struct Quantization {
   /// Static, and copied: [1], [dim] or [heads or 1, dim or 1]; positive and finite.
   /// Dynamic, shared with the caller and filled by `write`: [pages, heads, page_size] in either
@@ -40,29 +41,37 @@ struct CacheOptions {
   int64_t value_dim = 0;  ///< 0 means `head_dim`.
   /// Latent attention: a value is the first `value_dim` channels of its key, and takes no memory.
   bool values_in_keys = false;
-  /// Static scales for int8. Without them a cache keeps a scale per token and head.
+  /// Static scales. Without them int8 keeps a scale per token and head, and fp8 has the scale 1.
   Quantization key_quantization{};
   Quantization value_quantization{};
   /// The values' format, by default that of the keys.
   std::string_view value_dtype{};
+  /// Store rows after a fixed rotation, which spreads an outlier over all channels. Callers still
+  /// give and get plain rows; only static scales and stored integers apply to the rotated ones.
+  bool rotate = false;
+  /// Float32 [kv_heads, head_dim], copied. Keys are stored less this, and it is added back.
+  ConstView key_center{};
 };
 
 struct WrapOptions {
   Layout layout = Layout::kHND;
   /// The last channels of each key, where they are stored apart: like `keys` but for its width.
   ConstView key_rope{};
-  /// Required for int8.
+  /// Required for int8 and int4.
   Quantization key_quantization{};
   Quantization value_quantization{};
   /// Refuse every write. Set it unless all the wrapped arrays, scales included, may be written.
   bool read_only = false;
   /// Kept alive as long as any copy of the cache.
   std::shared_ptr<const void> owner{};
-  /// For "q8_0" and "q4_0": the format of keys, or values, whose array is int8 with a row's bytes
-  /// on its last axis. `value_dtype` defaults to `dtype`; without either, each array has its own
-  /// type.
+  /// For a format that is no `DType`: that of keys, or values, whose array is int8 with a row's
+  /// bytes on its last axis. `value_dtype` defaults to `dtype`; without either, each array has its
+  /// own type.
   std::string_view dtype{};
   std::string_view value_dtype{};
+  /// As in `CacheOptions`. Wrap memory again only with those that it was written with.
+  bool rotate = false;
+  ConstView key_center{};
 };
 
 class KVCache;
@@ -78,7 +87,8 @@ class KVCache {
   /// Allocates zeroed pages of float32, bfloat16, float16 or int8.
   KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim, DType dtype,
           const CacheOptions& options = {});
-  /// The same by the name of a format: one of those, or ggml's "q8_0" or "q4_0".
+  /// The same by the name of a format: one of those, "float8_e4m3fn", "float8_e5m2", "int4", or
+  /// ggml's "q8_0" or "q4_0".
   KVCache(int64_t num_pages, int64_t page_size, int64_t num_kv_heads, int64_t head_dim,
           std::string_view dtype, const CacheOptions& options = {});
 
@@ -110,6 +120,9 @@ class KVCache {
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::string_view key_format() const;
   [[nodiscard]] std::string_view value_format() const;
+  [[nodiscard]] bool is_rotated() const;
+  /// Absent without one. It lasts as long as the cache.
+  [[nodiscard]] ConstView key_center() const;
   /// Bytes of keys, values and dynamic scales.
   [[nodiscard]] int64_t num_bytes() const;
 

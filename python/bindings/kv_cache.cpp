@@ -1,9 +1,10 @@
 #include "kv_cache.hpp"
 
 #include <array>
+#include <cstring>
 
 #include "arrays.hpp"
-#include "format/format.hpp"
+#include "format/float8.hpp"
 #include "pickling.hpp"
 #include "splitfuse/limits.hpp"
 
@@ -31,12 +32,47 @@ int64_t to_value_dim(std::optional<int64_t> value_dim, int64_t head_dim) {
   return value_dim ? in_range("value_dim", *value_dim, 1, limits::kMaxHeadDim) : head_dim;
 }
 
+/// The name of an fp8 type of PyTorch or ml_dtypes, or else none.
+std::string_view float8_name(nb::handle dtype) {
+  const nb::str text(nb::getattr(dtype, "__name__", dtype));
+  for (const std::string_view name : {kE4m3Format.name, kE5m2Format.name}) {
+    if (std::string_view(text.c_str()).ends_with(name)) return name;
+  }
+  return {};
+}
+
 /// The name of any format, or a dtype. None gives no name.
 std::string_view to_format(const char* name, nb::handle dtype) {
   if (dtype.is_none()) return {};
-  return nb::isinstance<nb::str>(dtype) ? nb::cast<std::string_view>(dtype)
-                                        : to_string(to_dtype(name, dtype));
+  if (nb::isinstance<nb::str>(dtype)) return nb::cast<std::string_view>(dtype);
+  const std::string_view float8 = float8_name(dtype);
+  return float8.empty() ? to_string(to_dtype(name, dtype)) : float8;
 }
+
+/// An array of rows to wrap. The library takes fp8, and the uint8 of a named format, as int8.
+struct Rows {
+  Rows(const char* name, nb::handle given, std::string_view named)
+      : array(nb::borrow(given)), format(named) {
+    const std::optional<Framework> framework = framework_of(given);
+    if (!framework) return;
+    const nb::object dtype = given.attr("dtype");
+    if (nb::cast<int>(dtype.attr("itemsize")) != 1) return;
+    const std::string_view float8 = float8_name(dtype);
+    if (!float8.empty()) {
+      if (!named.empty() && named != float8)
+        fail<TypeError>("{} is {}, but the format is given as {}", name, float8, named);
+      format = float8;
+    } else if (named.empty() || find_format("dtype", named).encode == nullptr ||
+               !std::string_view(nb::str(dtype).c_str()).ends_with("uint8")) {
+      return;
+    }
+    const char* library = framework == Framework::kTorch ? "torch" : "numpy";
+    array = given.attr("view")(nb::module_::import_(library).attr("int8"));
+  }
+
+  nb::object array;
+  std::string_view format;
+};
 
 Layout to_layout(std::string_view layout) {
   if (layout == "HND") return Layout::kHND;
@@ -48,7 +84,8 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                int64_t head_dim, const DTypeArg& dtype, std::optional<int64_t> value_dim,
                bool values_in_keys, const NumbersArg& key_scale, const NumbersArg& value_scale,
                const NumbersArg& key_offset, const NumbersArg& value_offset,
-               const DTypeArg& value_dtype) {
+               const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center) {
+  const Array center = Array::numbers("key_center", key_center);
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
   new (self)
@@ -57,13 +94,15 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                        .values_in_keys = values_in_keys,
                        .key_quantization = key_arrays.view(),
                        .value_quantization = value_arrays.view(),
-                       .value_dtype = to_format("value_dtype", value_dtype)}));
+                       .value_dtype = to_format("value_dtype", value_dtype),
+                       .rotate = rotate,
+                       .key_center = center.view()}));
 }
 
 PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
              const ArrayArg& key_rope, const NumbersArg& key_scale, const NumbersArg& value_scale,
              const NumbersArg& key_offset, const NumbersArg& value_offset, const DTypeArg& dtype,
-             const DTypeArg& value_dtype) {
+             const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center) {
   std::vector<Anchor> anchors;
   bool read_only = false;
   const auto share = [&](const char* name, nb::handle object) {
@@ -73,9 +112,17 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
     return array;
   };
 
-  const Array key_array = share("keys", keys);
-  const Array value_array = share("values", values);
-  const Array rope_array = share("key_rope", key_rope);
+  const Rows key_rows("keys", keys, to_format("dtype", dtype));
+  const Rows value_rows("values", values,
+                        to_format("value_dtype", value_dtype.is_none() ? dtype : value_dtype));
+  const Array key_array = share("keys", key_rows.array);
+  const Array value_array = share("values", value_rows.array);
+  const Array rope_array = share("key_rope", Rows("key_rope", key_rope, key_rows.format).array);
+  const Array center = Array::numbers("key_center", key_center);
+  // An fp8 array names its own format, and not that of the other.
+  const std::string_view value_format = value_rows.format.empty() && !key_rows.format.empty()
+                                            ? to_string(value_array.view().dtype)
+                                            : value_rows.format;
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
   if (key_arrays.is_dynamic()) share("key_scale", key_scale);
@@ -87,8 +134,10 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
                                  .key_quantization = key_arrays.view(),
                                  .value_quantization = value_arrays.view(),
                                  .read_only = read_only,
-                                 .dtype = to_format("dtype", dtype),
-                                 .value_dtype = to_format("value_dtype", value_dtype)});
+                                 .dtype = key_rows.format,
+                                 .value_dtype = value_format,
+                                 .rotate = rotate,
+                                 .key_center = center.view()});
   return PyCache(std::move(cache), std::move(anchors), key_array.framework());
 }
 
@@ -133,6 +182,16 @@ void copy(PyCache& self, const IndicesArg& sources, const IndicesArg& targets) {
   KVCache& cache = self.written();
   const WithoutGil unlocked;
   (cache.*kCopy)(from.view(), to.view());
+}
+
+Annotated<"splitfuse._types.Array | None"> key_center_of(PyCache& self) {
+  const ConstView center = self.checked().key_center();
+  if (!center) return nb::none();
+  const Array copy =
+      Array::empty(self.framework(), DType::kFloat32, std::span(center.shape).first(2));
+  std::memcpy(copy.writable_view().data, center.data,
+              center.shape[0] * center.shape[1] * sizeof(float));
+  return copy.object();
 }
 
 template <int64_t CacheGeometry::*kSize>
@@ -195,18 +254,22 @@ void bind_kv_cache(nb::module_& module) {
       .def("__init__", &construct, "num_pages"_a, "page_size"_a, "num_kv_heads"_a, "head_dim"_a,
            "dtype"_a, nb::kw_only(), "value_dim"_a = nb::none(), "values_in_keys"_a = false,
            "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
-           "value_offset"_a = nb::none(), "value_dtype"_a = nb::none(),
-           "Allocates zeroed pages of float32, bfloat16, float16, int8, q8_0 or q4_0.\n\n"
-           "Without static scales, an int8 cache keeps a scale per token and head.")
+           "value_offset"_a = nb::none(), "value_dtype"_a = nb::none(), "rotate"_a = false,
+           "key_center"_a = nb::none(),
+           "Allocates zeroed pages of float32, bfloat16, float16, int8, int4, "
+           "float8_e4m3fn,\nfloat8_e5m2, q8_0 or q4_0.\n\n"
+           "Without static scales, an int8 cache keeps a scale per token and head.\n"
+           "`rotate` and `key_center` [kv_heads, head_dim] protect a small format from outliers.")
       .def_static("wrap", &wrap, "keys"_a, "values"_a, "layout"_a = "HND", nb::kw_only(),
                   "key_rope"_a = nb::none(), "key_scale"_a = nb::none(),
                   "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
                   "value_offset"_a = nb::none(), "dtype"_a = nb::none(),
-                  "value_dtype"_a = nb::none(),
+                  "value_dtype"_a = nb::none(), "rotate"_a = false, "key_center"_a = nb::none(),
                   "Uses the caller's memory, and keeps it alive.\n\n"
                   "'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, "
                   "dim].\nArrays without the page axis make a packed cache.\n\nWith a `dtype` or "
-                  "`value_dtype` of q8_0 or q4_0, that array is int8 and holds each\nrow's bytes.")
+                  "`value_dtype` such as int4 or q8_0, that array is int8 or uint8\nand holds each "
+                  "row's bytes.")
       .def("write", &write, "k"_a, "v"_a.none(), "slots"_a, nb::kw_only(), "k_rope"_a = nb::none(),
            "Converts or quantises k and v [tokens, kv_heads, dim] into `slots`; -1 is skipped.")
       .def("read", &read, "slots"_a, nb::kw_only(), "dtype"_a = "float32",
@@ -223,6 +286,8 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
       .def_prop_ro("dtype", [](const PyCache& self) { return self.dtype(); })
       .def_prop_ro("value_dtype", &PyCache::value_dtype)
+      .def_prop_ro("rotate", [](PyCache& self) { return self.checked().is_rotated(); })
+      .def_prop_ro("key_center", &key_center_of, "A copy, or None.")
       .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
       .def("__getstate__", &state_of_cache)
       .def("__setstate__", &restore_cache, "state"_a)

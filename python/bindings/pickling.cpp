@@ -29,15 +29,19 @@ nb::object state_of_rows(const ConstView& view) {
   return nb::make_tuple(std::vector(view.shape.begin(), view.shape.begin() + view.rank), bytes);
 }
 
+/// The same of [heads, dim].
+nb::object state_of_numbers(const std::vector<float>& numbers, int64_t heads, int64_t dim) {
+  if (numbers.empty()) return nb::none();
+  return nb::make_tuple(std::vector{heads, dim},
+                        nb::bytes(numbers.data(), heads * dim * sizeof(float)));
+}
+
 /// (scale, offset) of the keys or the values.
 nb::tuple state_of_scales(const ConstView& dynamic, const ChannelScales& channels, int64_t heads,
                           int64_t dim) {
   if (channels.scale.empty()) return nb::make_tuple(state_of_rows(dynamic), nb::none());
-  const auto by_channel = [&](const std::vector<float>& numbers) {
-    return nb::make_tuple(std::vector{heads, dim},
-                          nb::bytes(numbers.data(), heads * dim * sizeof(float)));
-  };
-  return nb::make_tuple(by_channel(channels.scale), by_channel(channels.offset));
+  return nb::make_tuple(state_of_numbers(channels.scale, heads, dim),
+                        state_of_numbers(channels.offset, heads, dim));
 }
 
 /// The memory of a restored cache.
@@ -92,16 +96,20 @@ nb::tuple state_of_cache(PyCache& cache) {
       state_of_rows(pages.arrays.values_in_keys ? ConstView() : pages.values),
       state_of_scales(pages.key_scale, pages.key_channels, sizes.num_kv_heads, sizes.head_dim),
       state_of_scales(shares_scale ? ConstView() : pages.value_scale, pages.value_channels,
-                      sizes.num_kv_heads, sizes.value_dim));
+                      sizes.num_kv_heads, sizes.value_dim),
+      pages.basis.rotates, state_of_numbers(pages.key_center, sizes.num_kv_heads, sizes.head_dim));
 }
 
 void restore_cache(PyCache* self, const nb::tuple& state) {
   require_known_version(state);
   using Object = nb::object;
+  constexpr size_t kFirstSize = 11;  // Before there was a rotation and a centre.
+  const nb::tuple whole =
+      state.size() == kFirstSize ? nb::tuple(state + nb::make_tuple(false, nb::none())) : state;
   const auto [version, type, value_type, gives_tensors, packed, value_dim, keys, rope, values,
-              key_scales, value_scales] =
+              key_scales, value_scales, rotate, center] =
       nb::cast<std::tuple<int, std::string_view, std::string_view, bool, bool, int64_t, Object,
-                          Object, Object, Object, Object>>(state);
+                          Object, Object, Object, Object, bool, Object>>(whole);
   if (gives_tensors) nb::module_::import_("torch");
   const auto arrays = std::make_shared<Arrays>();
   const Format& format = find_format("dtype", type);
@@ -119,7 +127,9 @@ void restore_cache(PyCache* self, const nb::tuple& state) {
        .value_quantization = arrays->restore_scales(value_scales),
        .owner = arrays,
        .dtype = type,
-       .value_dtype = value_type});
+       .value_dtype = value_type,
+       .rotate = rotate,
+       .key_center = arrays->restore(center, DType::kFloat32)});
   new (self) PyCache(std::move(cache), {}, gives_tensors ? Framework::kTorch : Framework::kNumPy);
 }
 

@@ -206,23 +206,25 @@ class KVCache:
     Slot s is row s % page_size of page s // page_size.
     """
 
-    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None) -> None:
+    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None) -> None:
         """
-        Allocates zeroed pages of float32, bfloat16, float16, int8, q8_0 or q4_0.
+        Allocates zeroed pages of float32, bfloat16, float16, int8, int4, float8_e4m3fn,
+        float8_e5m2, q8_0 or q4_0.
 
         Without static scales, an int8 cache keeps a scale per token and head.
+        `rotate` and `key_center` [kv_heads, head_dim] protect a small format from outliers.
         """
 
     @staticmethod
-    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, dtype: DType | None = None, value_dtype: DType | None = None) -> KVCache:
+    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, dtype: DType | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None) -> KVCache:
         """
         Uses the caller's memory, and keeps it alive.
 
         'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, dim].
         Arrays without the page axis make a packed cache.
 
-        With a `dtype` or `value_dtype` of q8_0 or q4_0, that array is int8 and holds each
-        row's bytes.
+        With a `dtype` or `value_dtype` such as int4 or q8_0, that array is int8 or uint8
+        and holds each row's bytes.
         """
 
     def write(self, k: Array, v: Array | None, slots: Indices, *, k_rope: Array | None = None) -> None:
@@ -264,6 +266,13 @@ class KVCache:
 
     @property
     def value_dtype(self) -> str: ...
+
+    @property
+    def rotate(self) -> bool: ...
+
+    @property
+    def key_center(self) -> Array | None:
+        """A copy, or None."""
 
     @property
     def num_bytes(self) -> int:

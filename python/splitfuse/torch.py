@@ -29,6 +29,8 @@ _CACHE_KEYWORDS = (
     "value_offset",
     "dtype",
     "value_dtype",
+    "rotate",
+    "key_center",
 )
 _BATCH_KEYWORDS = ("q_starts", "kv_offsets", "parents")
 
@@ -122,7 +124,8 @@ _register(
         Tensor? alibi_slopes=None, Tensor? sink_keys=None, Tensor? sink_values=None,
         Tensor? sink_logits=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_rope=None,
         Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None,
-        Tensor? bias_scales=None, str? dtype=None, str? value_dtype=None
+        Tensor? bias_scales=None, str? dtype=None, str? value_dtype=None,
+        bool rotate=False, Tensor? key_center=None
     ) -> (Tensor, Tensor)""",
     _attention,
     _fake_attention,
@@ -141,7 +144,7 @@ _register(
         str layout="HND", Tensor(c!)? key_rope=None,
         Tensor(d!)? key_scale=None, Tensor(e!)? value_scale=None,
         Tensor? key_offset=None, Tensor? value_offset=None, Tensor? k_rope=None,
-        str? dtype=None, str? value_dtype=None
+        str? dtype=None, str? value_dtype=None, bool rotate=False, Tensor? key_center=None
     ) -> ()""",
     _write,
     lambda *args, **options: None,

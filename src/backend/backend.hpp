@@ -28,6 +28,9 @@ struct CacheStorage {
   ConstView keys, rope, values, key_scale, value_scale;  ///< The same, for checks on overlap.
   ChannelScales key_channels;
   ChannelScales value_channels;
+  std::vector<float> key_center;  ///< [heads, head_dim], or empty.
+  Basis basis;
+  KeySource attended;  ///< `arrays`, as the kernels read them fastest.
   bool read_only = false;
   std::shared_ptr<const void> owner;
 };

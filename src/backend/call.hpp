@@ -4,6 +4,7 @@
 
 #include "backend/work.hpp"
 #include "batch/checked_batch.hpp"
+#include "format/basis.hpp"
 #include "format/paged_rows.hpp"
 
 namespace splitfuse::detail {
@@ -53,6 +54,7 @@ struct Call {
   TokenInput q;
   TokenInput q_rope;
   KeySource cache;
+  Basis basis;  ///< Of the cache.
   KeySource sinks;
   int32_t num_sinks = 0;
   /// The step's own keys. By request, a request is a page; packed, there is one page.
@@ -71,6 +73,9 @@ struct Call {
   TokenOutput lse;
   float* partial_outs = nullptr;
   PartialWeight* partial_weights = nullptr;
+
+  /// Whether sinks or new keys reach the kernels as float32 rows in the cache's basis.
+  [[nodiscard]] bool converts_rows() const { return basis && (sinks.keys || new_kv.keys); }
 
   /// Of one KV head.
   [[nodiscard]] int64_t rows_of(const Span& span) const { return span.num_tokens * group; }

@@ -23,6 +23,11 @@ bool same_scales(const PagedRows& a, const PagedRows& b, int64_t heads) {
   return true;
 }
 
+/// Whether rows of int8 may go in as they are.
+bool takes_integers(const PagedRows& rows) {
+  return rows.format == &kInt8Format && rows.channel_scale != nullptr;
+}
+
 /// An array of rows that goes into one side of the cache, or comes out of it.
 void check_rows(std::string_view name, const ConstView& view, int64_t tokens, int64_t heads,
                 int64_t dim, bool may_be_int8) {
@@ -84,7 +89,7 @@ void detail::check_write(const CacheStorage& cache, const ConstView& k, const Co
                          const ConstView& k_rope) {
   const auto& [num_pages, page_size, heads, head_dim, value_dim, packed] = cache.geometry;
   const KeySource& arrays = cache.arrays;
-  const bool takes_int8 = arrays.keys.channel_scale != nullptr;
+  const bool takes_int8 = takes_integers(arrays.keys);
   check_writable(cache);
   require_valid("k", k);
   const int64_t tokens = k.shape[0];
@@ -95,7 +100,7 @@ void detail::check_write(const CacheStorage& cache, const ConstView& k, const Co
   }
   check_rows("k", k, tokens, heads, head_dim - last_size(k_rope), takes_int8);
   if (!v && arrays.values_in_keys) return;
-  check_rows("v", v, tokens, heads, value_dim, arrays.values.channel_scale != nullptr);
+  check_rows("v", v, tokens, heads, value_dim, takes_integers(arrays.values));
   if (!arrays.values_in_keys || tokens == 0) return;
   require(v.data == k.data && v.dtype == k.dtype && v.shape[2] <= k.shape[2] &&
               row_of(v, tokens - 1) == row_of(k, tokens - 1) &&

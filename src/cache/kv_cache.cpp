@@ -3,19 +3,14 @@
 #include "splitfuse/kv_cache.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <string>
 #include <utility>
 
 #include "cache/storage.hpp"
 #include "core/arithmetic.hpp"
-#include "core/float_mode.hpp"
 #include "cpu/backend.hpp"
 
 namespace splitfuse {
 namespace {
-
-constexpr int64_t kVectorPadding = 32;
 
 int64_t channels_of(const ConstView& rows, const Format& format) {
   return last_size(rows) * size_of(rows.dtype) / format.block_bytes * format.block_channels;
@@ -36,100 +31,6 @@ void require_companion(std::string_view name, const ConstView& other, const Cons
   require(last_size(other) * size_of(other.dtype) % format.block_bytes == 0,
           "{} has shape {}, but a row of {} is whole blocks of {} bytes", name, other, format.name,
           format.block_bytes);
-}
-
-/// Broadcasts a static scale or offset to [heads, dim].
-std::vector<float> spell_out(const std::string& name, const ConstView& view, int64_t heads,
-                             int64_t dim) {
-  require_valid(name, view);
-  require_dtype(name, view, DType::kFloat32);
-  const int64_t rows = view.rank == 2 ? view.shape[0] : 1;
-  const int64_t columns = last_size(view);
-  require(view.rank <= 2 && (rows == 1 || rows == heads) && (columns == 1 || columns == dim),
-          "{} has shape {}, but a static one must broadcast to [heads, dim] = [{}, {}]", name, view,
-          heads, dim);
-  const int64_t head_stride = rows == 1 ? 0 : view.strides[0];
-  const int64_t channel_stride = columns == 1 ? 0 : view.strides[view.rank - 1];
-  std::vector<float> numbers(heads * dim + kVectorPadding);
-  for (int64_t index = 0; index < heads * dim; ++index) {
-    const int64_t offset = index / dim * head_stride + index % dim * channel_stride;
-    numbers[index] = reinterpret_cast<const float*>(view.data)[offset];
-    require(std::isfinite(numbers[index]), "{} holds {}, but must be finite", name, numbers[index]);
-  }
-  return numbers;
-}
-
-ChannelScales static_scales(const std::string& side, const Quantization& given, int64_t heads,
-                            int64_t dim) {
-  const DefaultFloatMode mode;
-  ChannelScales channels;
-  channels.scale = spell_out(side + "_scale", given.scale, heads, dim);
-  channels.offset = given.offset ? spell_out(side + "_offset", given.offset, heads, dim)
-                                 : std::vector<float>(channels.scale.size());
-  channels.bias.resize(channels.scale.size());
-  for (int64_t index = 0; index < heads * dim; ++index) {
-    const float scale = channels.scale[index];
-    channels.bias[index] = channels.offset[index] * scale;
-    require(scale > 0 && std::isfinite(std::abs(channels.bias[index]) + 128 * scale),
-            "{}_scale holds {}, but must be positive, and small enough for finite numbers", side,
-            scale);
-  }
-  return channels;
-}
-
-void use_channels(const ChannelScales& channels, int64_t first, int64_t stride, PagedRows& paged) {
-  if (channels.scale.empty()) return;
-  paged.channel_scale = channels.scale.data() + first;
-  paged.channel_bias = channels.bias.data() + first;
-  paged.channel_stride = stride;
-}
-
-/// Sets either `channels` or `dynamic` for the keys or the values of an int8 cache.
-void read_quantization(const std::string& side, const Quantization& given, const Format& format,
-                       const CacheGeometry& geometry, int64_t dim, ChannelScales& channels,
-                       ConstView& dynamic) {
-  if (!format.needs_scales) {
-    require(!given.scale && !given.offset, "{}_{} is given, but the cache is {}, not int8", side,
-            given.scale ? "scale" : "offset", format.name);
-    return;
-  }
-  require(static_cast<bool>(given.scale), "{}_scale is required for an int8 cache", side);
-  if (given.scale.rank != 3) {
-    channels = static_scales(side, given, geometry.num_kv_heads, dim);
-    return;
-  }
-  dynamic = given.scale;
-  const std::string name = side + "_scale";
-  require_valid(name, dynamic);
-  require_dtype(name, dynamic, DType::kFloat32);
-  const auto fits = [&](int axis, int64_t size) {
-    return dynamic.shape[axis] == size || dynamic.shape[axis] == 1;
-  };
-  require(
-      fits(0, geometry.num_pages) && fits(1, geometry.num_kv_heads) && fits(2, geometry.page_size),
-      "{} has shape {}, but a dynamic one must be [pages, heads, page_size] = [{}, {}, {}]", name,
-      dynamic, geometry.num_pages, geometry.num_kv_heads, geometry.page_size);
-  require(!given.offset, "{}_offset is given, but goes only with a static {}", side, name);
-}
-
-void attach_scales(const WrapOptions& options, CacheStorage& cache) {
-  const CacheGeometry& geometry = cache.geometry;
-  KeySource& arrays = cache.arrays;
-  read_quantization("key", options.key_quantization, *arrays.keys.format, geometry,
-                    geometry.head_dim, cache.key_channels, cache.key_scale);
-  use_channels(cache.key_channels, 0, geometry.head_dim, arrays.keys);
-  use_channels(cache.key_channels, arrays.keys.dim, geometry.head_dim, arrays.rope);
-  const Quantization& values = options.value_quantization;
-  if (cache.arrays.values_in_keys && !values.scale && !values.offset) {
-    cache.value_scale = cache.key_scale;
-    use_channels(cache.key_channels, 0, geometry.head_dim, arrays.values);
-  } else {
-    read_quantization("value", values, *arrays.values.format, geometry, geometry.value_dim,
-                      cache.value_channels, cache.value_scale);
-    use_channels(cache.value_channels, 0, geometry.value_dim, arrays.values);
-  }
-  if (cache.key_scale) arrays.key_scale = {cache.key_scale, kFloat32Format};
-  if (cache.value_scale) arrays.value_scale = {cache.value_scale, kFloat32Format};
 }
 
 std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const ConstView& values,
@@ -173,6 +74,7 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
                                  arrays.values.head_stride == arrays.keys.head_stride &&
                                  arrays.values.row_stride == arrays.keys.row_stride;
   attach_scales(options, *cache);
+  attach_basis(options, *cache);
   cache->backend = &CpuBackend::instance();
   cache->read_only = options.read_only;
   cache->owner = options.owner;
@@ -205,7 +107,9 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   WrapOptions wrapping{.key_quantization = options.key_quantization,
                        .value_quantization = options.value_quantization,
                        .dtype = format.name,
-                       .value_dtype = value_format.name};
+                       .value_dtype = value_format.name,
+                       .rotate = options.rotate,
+                       .key_center = options.key_center};
   Quantization& of_keys = wrapping.key_quantization;
   Quantization& of_values = wrapping.value_quantization;
   require(of_keys.scale.rank != 3 && of_values.scale.rank != 3,
@@ -219,8 +123,8 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
                         {geometry.num_pages, geometry.num_kv_heads, geometry.page_size, per_row});
     return round_up(size, kCacheLine);
   };
-  const bool dynamic_keys = format.needs_scales && !of_keys.scale;
-  const bool dynamic_values = value_format.needs_scales && !of_values.scale && !shared;
+  const bool dynamic_keys = format.has_row_scales && !of_keys.scale;
+  const bool dynamic_values = value_format.has_row_scales && !of_values.scale && !shared;
   const int64_t values_at = bytes(true, format.bytes_of(head_dim));
   const int64_t key_scale_at = values_at + bytes(!shared, value_format.bytes_of(value_dim));
   const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
@@ -287,6 +191,14 @@ std::string_view KVCache::key_format() const { return storage_of(*this).arrays.k
 
 std::string_view KVCache::value_format() const {
   return storage_of(*this).arrays.values.format->name;
+}
+
+bool KVCache::is_rotated() const { return storage_of(*this).basis.rotates; }
+
+ConstView KVCache::key_center() const {
+  const CacheStorage& cache = storage_of(*this);
+  if (cache.key_center.empty()) return {};
+  return {cache.key_center.data(), {cache.geometry.num_kv_heads, cache.geometry.head_dim}};
 }
 
 int64_t KVCache::num_bytes() const {

@@ -8,6 +8,10 @@ namespace splitfuse::detail {
 
 const CacheStorage& storage_of(const KVCache& cache);
 
+/// Both check their options, for a cache that has its geometry and its arrays.
+void attach_scales(const WrapOptions& options, CacheStorage& cache);
+void attach_basis(const WrapOptions& options, CacheStorage& cache);
+
 /// Refuses an output that lies in the cache.
 void require_apart(std::string_view name, const ConstView& output, const CacheStorage& cache);
 /// Every number that a write or a copy stores must have a place of its own.

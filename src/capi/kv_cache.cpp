@@ -44,7 +44,9 @@ splitfuse_status splitfuse_kv_cache_create(int64_t num_pages, int64_t page_size,
                                      .values_in_keys = given.values_in_keys,
                                      .key_quantization = key_quantization_of(given),
                                      .value_quantization = value_quantization_of(given),
-                                     .value_dtype = name_or_empty(given.value_dtype)};
+                                     .value_dtype = name_or_empty(given.value_dtype),
+                                     .rotate = given.rotate,
+                                     .key_center = from_c("key_center", &given.key_center)};
     const std::string_view format = &required("dtype", dtype);
     return new splitfuse_kv_cache{
         sf::KVCache(num_pages, page_size, num_kv_heads, head_dim, format, converted)};
@@ -62,7 +64,9 @@ splitfuse_status splitfuse_kv_cache_wrap(const splitfuse_view* keys, const split
                                     .value_quantization = value_quantization_of(given),
                                     .read_only = given.read_only,
                                     .dtype = name_or_empty(given.dtype),
-                                    .value_dtype = name_or_empty(given.value_dtype)};
+                                    .value_dtype = name_or_empty(given.value_dtype),
+                                    .rotate = given.rotate,
+                                    .key_center = from_c("key_center", &given.key_center)};
     return new splitfuse_kv_cache{
         sf::KVCache::wrap(from_c("keys", keys), from_c("values", values), converted)};
   });
@@ -121,6 +125,17 @@ splitfuse_status splitfuse_kv_cache_value_format(const splitfuse_kv_cache* cache
                                                  const char** name) {
   return returning("name", name,
                    [&] { return lasting_name(required("cache", cache).value_format()); });
+}
+
+splitfuse_status splitfuse_kv_cache_is_rotated(const splitfuse_kv_cache* cache, bool* is_rotated) {
+  return returning("is_rotated", is_rotated, [&] { return required("cache", cache).is_rotated(); });
+}
+
+splitfuse_status splitfuse_kv_cache_key_center(const splitfuse_kv_cache* cache,
+                                               const float** center) {
+  return returning("center", center, [&] {
+    return reinterpret_cast<const float*>(required("cache", cache).key_center().data);
+  });
 }
 
 splitfuse_status splitfuse_kv_cache_num_bytes(const splitfuse_kv_cache* cache, int64_t* num_bytes) {

@@ -33,20 +33,27 @@ struct Side {
   const PagedRows& row_scale;
   /// Static scales, as [heads, stride].
   const ChannelScales& channels;
+  const Basis& basis;
+  RowBasis (*basis_of)(const Basis& basis, int64_t head);
 
-  [[nodiscard]] int64_t dim() const { return main.dim + rope.dim; }
+  [[nodiscard]] int dim() const { return main.dim + rope.dim; }
 };
 
 const PagedRows kNoRows;
 
 Side keys_of(const CacheStorage& cache) {
-  return {cache.arrays.keys, cache.arrays.rope, cache.arrays.key_scale, cache.key_channels};
+  return {cache.arrays.keys,  cache.arrays.rope, cache.arrays.key_scale,
+          cache.key_channels, cache.basis,       RowBasis::of_keys};
 }
 
 Side values_of(const CacheStorage& cache) {
   const bool own = !cache.value_channels.scale.empty();
-  return {cache.arrays.values, kNoRows, cache.arrays.value_scale,
-          own ? cache.value_channels : cache.key_channels};
+  return {cache.arrays.values,
+          kNoRows,
+          cache.arrays.value_scale,
+          own ? cache.value_channels : cache.key_channels,
+          cache.basis,
+          RowBasis::of_values};
 }
 
 int64_t bytes_per_token(const CacheStorage& cache) {
@@ -65,7 +72,10 @@ void write_row(const Routines& code, const Side& side, CacheRow place, const Con
                const ConstView& rest, int64_t token) {
   const Format& format = *side.main.format;
   const int64_t first_dim = first.shape[2];
-  if (first.dtype == format.element && format.encode == nullptr && first_dim == side.main.dim) {
+  const bool is_stored_form = first.dtype == DType::kInt8;
+  const RowBasis basis = is_stored_form ? RowBasis() : side.basis_of(side.basis, place.head);
+  if (first.dtype == format.element && format.encode == nullptr && first_dim == side.main.dim &&
+      !basis) {
     std::memmove(place.in(side.main), row_of(first, token, place.head), side.main.row_bytes);
     if (rest)
       std::memmove(place.in(side.rope), row_of(rest, token, place.head), side.rope.row_bytes);
@@ -75,10 +85,12 @@ void write_row(const Routines& code, const Side& side, CacheRow place, const Con
   code.widen_row(row_of(first, token, place.head), first.dtype, first_dim, row.data());
   if (rest)
     code.widen_row(row_of(rest, token, place.head), rest.dtype, rest.shape[2], &row[first_dim]);
+  if (basis) code.enter_basis(basis, row.data(), side.dim());
   if (side.row_scale) {
-    const float scale = code.normalize_row(row.data(), side.dim());
+    const auto normalize = format.normalize != nullptr ? format.normalize : code.normalize_row;
+    const float scale = normalize(row.data(), side.dim());
     std::memcpy(place.in(side.row_scale), &scale, sizeof(scale));
-  } else if (format.needs_scales && first.dtype != format.element) {
+  } else if (side.main.channel_scale != nullptr && !is_stored_form) {
     const int64_t head = place.head * side.main.channel_stride;
     for (int64_t channel = 0, dim = side.dim(); channel < dim; ++channel) {
       row[channel] =
@@ -107,13 +119,15 @@ void read_row(const Routines& code, const Side& side, CacheRow place, std::byte*
   if (dtype != DType::kInt8 && side.row_scale) {
     const float scale = load_float(place.in(side.row_scale), DType::kFloat32);
     for (int64_t channel = 0; channel < dim; ++channel) row[channel] *= scale;
-  } else if (dtype != DType::kInt8 && format.needs_scales) {
+  } else if (dtype != DType::kInt8 && side.main.channel_scale != nullptr) {
     const int64_t head = place.head * side.main.channel_stride;
     for (int64_t channel = 0; channel < dim; ++channel) {
       row[channel] = (row[channel] + side.channels.offset[head + channel]) *
                      side.channels.scale[head + channel];
     }
   }
+  if (dtype != DType::kInt8)
+    code.leave_basis(side.basis_of(side.basis, place.head), 1, row.data(), side.dim());
   code.narrow_row(row.data(), dim, target, dtype);
 }
 

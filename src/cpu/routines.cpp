@@ -46,6 +46,8 @@ constinit const Routines kRoutines{SPLITFUSE_TARGET_NAME,
                                    narrow_row,
                                    add_row,
                                    normalize_row,
+                                   enter_basis,
+                                   leave_basis,
                                    convolve_row};
 
 SPLITFUSE_TARGET_END

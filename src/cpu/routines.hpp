@@ -41,6 +41,9 @@ struct Routines {
   void (*add_row)(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum);
   /// Divides the row by the scale that makes it fill int8, and returns that scale.
   float (*normalize_row)(float* row, int64_t dim);
+  void (*enter_basis)(const RowBasis& basis, float* row, int dim);
+  /// For a sum of stored rows whose weights add up to `weight`.
+  void (*leave_basis)(const RowBasis& basis, float weight, float* row, int dim);
 
   void (*convolve_row)(const ConvolutionRow& row);
 };

@@ -136,7 +136,10 @@ KVCache KvMessage::wrap(HeadRange heads, int64_t num_rows, bool read_only) const
       .key_quantization = quantization(arrays_.key_scale, like_->key_channels, geometry.head_dim),
       .read_only = read_only,
       .dtype = arrays_.keys.format->name,
-      .value_dtype = arrays_.values.format->name};
+      .value_dtype = arrays_.values.format->name,
+      .rotate = like_->basis.rotates};
+  if (const float* center = RowBasis::of_keys(like_->basis, heads.begin).center)
+    options.key_center = {center, {heads.size(), geometry.head_dim}};
   if (like_->arrays.values_in_keys)
     return KVCache::wrap(keys, keys.slice(2, 0, last_size(like_->values)), options);
   options.value_quantization =
@@ -148,6 +151,7 @@ Digest format_of(const KVCache& cache) {
   const CacheStorage& storage = storage_of(cache);
   Digest digest;
   digest.add(storage.arrays.keys.format->name).add(storage.arrays.values.format->name);
+  digest.add(storage.basis.rotates ? 1 : 0);
   for (const auto part : {&KeySource::values, &KeySource::key_scale, &KeySource::value_scale}) {
     digest.add(storage.arrays.own_bytes(part));
   }
@@ -161,6 +165,7 @@ Digest scales_of(const KVCache& cache) {
     for (const float number : channels->scale) digest.add(std::bit_cast<int32_t>(number));
     for (const float number : channels->offset) digest.add(std::bit_cast<int32_t>(number));
   }
+  for (const float number : storage.key_center) digest.add(std::bit_cast<int32_t>(number));
   return digest;
 }
 

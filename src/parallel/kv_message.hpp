@@ -52,7 +52,7 @@ class KvMessage {
 
 /// All that decides the layout of a message.
 Digest format_of(const KVCache& cache);
-/// The static int8 scales and offsets, which give a message's integers their meaning.
+/// The static scales, offsets and key centre, which give a message's numbers their meaning.
 Digest scales_of(const KVCache& cache);
 
 }  // namespace splitfuse::detail::parallel

@@ -70,7 +70,8 @@ void LayerRun::check(const StepLayout& layout, const Arguments& arguments,
       shared.add(name, Digest().add(array ? 1 : 0));
     }
   }
-  shared.add("the static scales of the cache", is_one_group ? scales_of(cache) : Digest());
+  shared.add("the static scales or the key_center of the cache",
+             is_one_group ? scales_of(cache) : Digest());
 }
 
 ConstView LayerRun::whole_queries(const ConstView& q, const ConstView& q_rope) {

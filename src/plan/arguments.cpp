@@ -211,7 +211,8 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
   call.head_dim = static_cast<int32_t>(geometry.head_dim);
   call.value_dim = static_cast<int32_t>(geometry.value_dim);
   call.page_size = geometry.page_size;
-  call.cache = cache.arrays;
+  call.cache = cache.attended;
+  call.basis = cache.basis;
 
   const TokenAxes axes(q, batch, num_rows);
   if (options.q_rope) {

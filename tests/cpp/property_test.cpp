@@ -10,10 +10,23 @@ namespace {
 
 using Rows = std::vector<std::vector<uint64_t>>;
 
-TEST(Property, EveryOptionMeetsTheAccuracyPromise) {
+/// The parameter says whether caches are drawn from all formats, or only from plain arrays.
+class Property : public ::testing::TestWithParam<bool> {
+ protected:
+  static Recipe draw(Random& random, int64_t budget) {
+    Recipe recipe = draw_recipe(random, GetParam() ? budget / 3 : budget);
+    if (GetParam()) draw_formats(recipe, Random(random.bits()));
+    return recipe;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Property, ::testing::Bool(),
+                         [](const auto& test) { return test.param ? "AnyFormat" : "PlainArrays"; });
+
+TEST_P(Property, EveryOptionMeetsTheAccuracyPromise) {
   for_each_seed(400, [](uint64_t seed) {
     Random random(seed);
-    const Recipe recipe = draw_recipe(random, seed % 8 == 7 ? 60'000'000 : 12'000'000);
+    const Recipe recipe = draw(random, seed % 8 == 7 ? 60'000'000 : 12'000'000);
     SCOPED_TRACE(describe(recipe));
     const ScopedThreads threads(recipe.threads);
     std::optional<Case> drawn;
@@ -44,12 +57,13 @@ std::vector<int64_t> draw_places(const Recipe::Request& request, Random& random)
   return places;
 }
 
-TEST(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
+TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
   int64_t rows_of_both_kinds = 0;
   for_each_seed(120, [&](uint64_t seed) {
     Random random(seed, {1});
-    Recipe recipe = draw_recipe(random, 6'000'000);
-    if (recipe.storage == Recipe::Storage::kOwned) recipe.storage = Recipe::Storage::kWrapped;
+    Recipe recipe = draw(random, 6'000'000);
+    if (recipe.storage == Recipe::Storage::kOwned && !recipe.formats)
+      recipe.storage = Recipe::Storage::kWrapped;
     recipe.scales = Recipe::Scales::kDynamic;  // Static ones cannot stand for NaN.
     const bool in_values = random.one_in(2) && !recipe.values_in_keys;
     const double number = random.pick({kNaN, kNaN, kInf, -kInf, 6e4});
@@ -68,8 +82,9 @@ TEST(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
     spoil(kNaN);
     const Tensor with_nan = expected_result(spoilt).out;
     spoil(number);
-    // An infinite key can give a score of -inf, or be capped.
-    const bool must_show = std::isnan(number) || (std::isinf(number) && in_values);
+    // An infinite key can give a score of -inf, or be capped. fp8 saturates.
+    const bool saturates = recipe.formats && recipe.formats->values.is_float8();
+    const bool must_show = std::isnan(number) || (std::isinf(number) && in_values && !saturates);
 
     for_each_isa([&] {
       clean.attend();
@@ -99,10 +114,10 @@ Rows rows_of(const Case& from, int64_t request) {
   return {first, first + from.recipe.requests[request].q_len * from.num_q_heads()};
 }
 
-TEST(Property, ResultsDependOnNeitherBatchNorPagesNorThreads) {
+TEST_P(Property, ResultsDependOnNeitherBatchNorPagesNorThreads) {
   for_each_seed(120, [](uint64_t seed) {
     Random random(seed, {2});
-    Recipe recipe = draw_recipe(random, 20'000'000);
+    Recipe recipe = draw(random, 20'000'000);
     if (recipe.requests.empty()) return;
     recipe.share_prefixes = false;
     for (Recipe::Request& request : recipe.requests) request.shared_pages = 0;

@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "cpu/attention/converted_rows.hpp"
 #include "cpu/attention/kernel.hpp"
 #include "cpu/attention/long_sums.hpp"
 #include "cpu/attention/non_finite_values.hpp"
@@ -26,6 +27,7 @@ class Attention {
         rows_(call, item),
         rules_(call, item, rows_),
         long_sums_(call, item, work, kernel_.tile_keys()),
+        converted_(call, work),
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
@@ -42,6 +44,7 @@ class Attention {
       const Region next = walk.after(current);
       if (is_seen(current)) {
         tile.locate(current);
+        if (call_.basis && &tile.source() != &call_.cache) converted_.convert(tile);
         attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
       }
       current = next;
@@ -139,6 +142,7 @@ class Attention {
   ItemRows rows_;
   ScoreRules rules_;
   LongSums long_sums_;
+  ConvertedRows converted_;
   NonFiniteValues non_finite_;
   Prefetcher prefetcher_;
   int blocks_per_head_;

@@ -65,6 +65,8 @@ struct Block {
   Ints position[kMaxVectors];
   Floats slope[kMaxVectors];
   Floats bias_scale[kMaxVectors];
+  /// What a key centre takes from each of a row's scores. Only a soft cap and the LSE need it back.
+  Floats center_score[kMaxVectors];
 
   KeyRange seen_by_any;
   KeyRange seen_by_all;

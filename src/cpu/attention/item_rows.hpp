@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "backend/call.hpp"
 #include "core/arithmetic.hpp"
@@ -12,6 +13,7 @@
 #include "core/buffer.hpp"
 #include "cpu/attention/base2.hpp"
 #include "cpu/attention/workspace.hpp"
+#include "cpu/codecs/rotation.hpp"
 #include "cpu/codecs/rows.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -73,6 +75,7 @@ class ItemRows {
       block.lo[vector] = block.hi[vector] = block.position[vector] = Ints{};
       block.slope[vector] = block.max[vector] = block.sum[vector] = Floats{};
       block.bias_scale[vector] = splat(1.0F);
+      block.center_score[vector] = splat(-0.0F);
     }
     block.knows_tile_max = block.needs_masks = false;
     block.seen_by_any = {};
@@ -94,6 +97,10 @@ class ItemRows {
         const float scale = load_float(call_.bias_scales.at({}, head), call_.bias_scales.dtype);
         block.bias_scale[vector] = is_row ? splat(scale) : block.bias_scale[vector];
       }
+      if (call_.basis.center != nullptr) {
+        block.center_score[vector] =
+            is_row ? splat(center_score(token, head)) : block.center_score[vector];
+      }
     });
   }
 
@@ -103,18 +110,12 @@ class ItemRows {
     std::fill(queries + (is_padded ? 0 : block.num_rows * words.stride),
               queries + block.width * words.stride, 0.0F);
     const int64_t element = words.pairs ? 2 : 4;
-    const auto copy = [&](const TokenInput& from, const Token& token, int head, std::byte* to) {
-      const std::byte* source = from.at(token.place, head);
-      if (words.pairs) {
-        std::memcpy(to, source, from.dim * element);
-      } else {
-        widen_row(source, from.dtype, from.dim, reinterpret_cast<float*>(to));
-      }
-    };
     for_each(block, [&](int row, const Token& token, int head) {
-      auto* query = reinterpret_cast<std::byte*>(queries + row * words.stride);
-      copy(call_.q, token, head, query);
-      if (call_.q_rope) copy(call_.q_rope, token, head, query + call_.q.dim * element);
+      float* numbers = queries + row * words.stride;
+      auto* query = reinterpret_cast<std::byte*>(numbers);
+      read_query(token, head, words.pairs, query);
+      if (call_.basis.rotates)
+        enter_basis(RowBasis::of_queries(call_.basis), numbers, call_.head_dim);
       std::byte* rope = query + call_.cache.keys.dim * element;
       std::byte* rope_line = query + words.rope_word * 4;
       if (call_.cache.rope && rope != rope_line) {
@@ -132,6 +133,8 @@ class ItemRows {
     for_each(block, [&](int row, const Token& token, int head) {
       float sum = block.sum_of(row);
       float largest = block.max_of(row);
+      if (sum != 0 && call_.softcap == 0) largest += block.center_score[row / kLanes][row % kLanes];
+      const float weight_of_keys = sum;
       const float kept =
           has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
       std::byte* out = nullptr;
@@ -146,13 +149,48 @@ class ItemRows {
         out = reinterpret_cast<std::byte*>(call_.partial_outs + partial_index * call_.value_dim);
         call_.partial_weights[partial_index] = {to_lse(largest, 1, may_be_shifted), sum};
       }
+      const float factor = sum == 0 ? 0 : kept / sum;
+      const float* sums = outputs + row * stride;
+      float plain[limits::kMaxHeadDim];
+      if (call_.basis) {
+        std::copy_n(std::exchange(sums, plain), call_.value_dim, plain);
+        leave_basis(RowBasis::of_values(call_.basis, block.head), weight_of_keys, plain,
+                    call_.value_dim);
+      }
       // The sign of a zero could come from a hidden key, so it is dropped.
-      narrow_scaled_row(outputs + row * stride, call_.value_dim, sum == 0 ? 0 : kept / sum, 0.0F,
-                        out, dtype);
+      narrow_scaled_row(sums, call_.value_dim, factor, 0.0F, out, dtype);
     });
   }
 
  private:
+  /// Both its parts, as floats or as they are.
+  SPLITFUSE_INLINE void read_query(const Token& token, int head, bool pairs,
+                                   std::byte* query) const {
+    const int64_t element = pairs ? 2 : 4;
+    const auto copy = [&](const TokenInput& from, std::byte* to) {
+      const std::byte* source = from.at(token.place, head);
+      if (pairs) {
+        std::memcpy(to, source, from.dim * element);
+      } else {
+        widen_row(source, from.dtype, from.dim, reinterpret_cast<float*>(to));
+      }
+    };
+    copy(call_.q, query);
+    if (call_.q_rope) copy(call_.q_rope, query + call_.q.dim * element);
+  }
+
+  [[nodiscard, gnu::noinline]] float center_score(const Token& token, int head) const {
+    float query[limits::kMaxHeadDim];
+    read_query(token, head, false, reinterpret_cast<std::byte*>(query));
+    const float* center = RowBasis::of_keys(call_.basis, head / call_.group).center;
+    Floats sum{};
+    for (int at = 0; at < call_.head_dim; at += kLanes) {
+      sum =
+          fma(widen(query + at, call_.head_dim - at), widen(center + at, call_.head_dim - at), sum);
+    }
+    return sum_across(sum)[0] * (call_.scale * kLog2E);
+  }
+
   /// A sink logit is a key with that score and no value. It comes last, since under a large one the
   /// softmax would drop all the weights that make the output. Returns what it does to those
   /// weights.

@@ -116,6 +116,8 @@ struct KeyTile : Region {
     if (stride == 1) {
       for (int key = 0; key < count; key += kLanes)
         store(scales + key, widen(first + key, count - key));
+    } else if (stride == 0) {
+      for (int key = 0; key < count; key += kLanes) store(scales + key, splat(*first));
     } else {
       for (int key = 0; key < count; ++key) scales[key] = first[key * stride];
     }

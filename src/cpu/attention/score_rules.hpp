@@ -59,7 +59,7 @@ class ScoreRules {
     const KeyRange real = keys & KeyRange{0, tile.size()};
     bool changed = keys.hi > real.hi;
     const auto applies = [&](bool condition) { return changed |= condition, condition; };
-    if (applies(call_.softcap != 0)) cap<S>(keys, scores);
+    if (applies(call_.softcap != 0)) cap<S>(block, keys, scores);
     if (applies(call_.alibi_slopes && !tile.segment->is_sinks)) add_alibi<S>(block, keys, scores);
     if (applies(block.seen == Seen::kMixed)) {
       if (block.is_masked && block.needs_masks) masks_.apply<S>(block, tile, real, scores);
@@ -84,11 +84,11 @@ class ScoreRules {
   }
 
   template <class S>
-  void cap(KeyRange keys, float* scores) const {
+  void cap(const Block& block, KeyRange keys, float* scores) const {
     const float limit = call_.softcap * kLog2E;
     const float inverse = 1 / limit;
-    S::transform(scores, keys, [=](Floats score, int /*key*/, int /*vector*/) {
-      return limit * tanh(score * inverse);
+    S::transform(scores, keys, [=, &block](Floats score, int /*key*/, int vector) {
+      return limit * tanh((score + block.center_score[vector]) * inverse);
     });
   }
 

@@ -29,6 +29,7 @@ struct Workspace {
     take(blocks, num_rows / 4);
     take(rows, num_rows * (2 * key_words + value_words));
     take(totals, num_rows * (value_dim + 2));
+    take(converted, kMaxTileKeys * (key_words + value_words));
   }
 
   int key_words;  ///< Of a padded key, whose two parts each start a line.
@@ -41,6 +42,7 @@ struct Workspace {
   Block* blocks;
   float* rows;  ///< The queries and sums of all blocks.
   double* totals;
+  float* converted;  ///< For `ConvertedRows`.
 };
 
 SPLITFUSE_TARGET_END

@@ -6,7 +6,9 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "cpu/codecs/float8.hpp"
 #include "cpu/codecs/ggml_blocks.hpp"
+#include "cpu/codecs/int4.hpp"
 #include "cpu/codecs/rows.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -37,8 +39,8 @@ SPLITFUSE_INLINE void with_first_that_reads(const PagedRows& rows, int64_t head,
 template <class Use>
 SPLITFUSE_INLINE void with_decoder(const PagedRows& rows, int64_t head, const Use& use) {
   with_first_that_reads<Decoder<BFloat16>, Decoder<Float16>, Decoder<float>, Decoder<int8_t>,
-                        ScalingDecoder, BlockDecoder<Q8Block>, BlockDecoder<Q4Block>, PlainDecoder>(
-      rows, head, use);
+                        ScalingDecoder, BlockDecoder<Q8Block>, BlockDecoder<Q4Block>, Float8Decoder,
+                        Int4Decoder, PlainDecoder>(rows, head, use);
 }
 
 SPLITFUSE_TARGET_END

@@ -36,14 +36,17 @@ struct ScalingDecoder {
 
   static bool reads(const PagedRows& rows) { return rows.format == &kInt8Format; }
   static ScalingDecoder of(const PagedRows& rows, int64_t head) {
+    if (rows.channel_scale == nullptr) return {};
     const int64_t first = head * rows.channel_stride;
     return {rows.channel_scale + first, rows.channel_bias + first};
   }
 
   template <class... Dim>
   SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t channel, Dim... dim) const {
-    return fma(Decoder<int8_t>()(row, channel, dim...), load(scale + channel),
-               load(bias + channel));
+    return apply(Decoder<int8_t>()(row, channel, dim...), channel);
+  }
+  [[nodiscard]] SPLITFUSE_INLINE Floats apply(Floats stored, int64_t channel) const {
+    return fma(stored, load(scale + channel), load(bias + channel));
   }
 };
 

@@ -34,7 +34,8 @@ inline bool fits_pairs(const PagedRows& paged) {
 /// Only where nothing is rounded: an outlier channel would magnify the error.
 inline bool keys_in_pairs(const Call& call) {
   return Target::kBf16Dot && call.q.dtype == DType::kBFloat16 && fits_pairs(call.cache.keys) &&
-         fits_pairs(call.sinks.keys) && fits_pairs(call.new_kv.keys);
+         fits_pairs(call.sinks.keys) && fits_pairs(call.new_kv.keys) && !call.basis.rotates &&
+         !call.converts_rows();
 }
 
 /// Rounding the weights costs a row about 2e-3, which the promise for these caches allows.

@@ -42,7 +42,7 @@ class StreamingKernel {
         staggers_(num_rows <= 4),
         words_(call, keys_in_pairs(call)),
         unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
-                     may_unzip(call.new_kv.keys)),
+                     may_unzip(call.new_kv.keys) && !call.converts_rows()),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes, num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }

@@ -44,6 +44,14 @@ SPLITFUSE_INLINE Ints extend(const int8_t* source) {
   return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(source)));
 }
 
+SPLITFUSE_INLINE Halves extend_to_halves(const void* source) {
+  return as<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
+}
+
+SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
+  return _mm512_permutexvar_ps(as<__m512i>(indices), load(table));
+}
+
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
   store(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }

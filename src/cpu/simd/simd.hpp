@@ -39,6 +39,20 @@ SPLITFUSE_INLINE Floats load_once(const float* source) {
   return load(source);
 }
 
+/// A vector's worth of int8, as int16.
+template <class = void>
+SPLITFUSE_INLINE Halves extend_to_halves(const void* source) {
+  return __builtin_convertvector(load<Bytes>(source), Halves);
+}
+/// Each lane gets the one of 16 numbers that the last four bits of its index name.
+template <class = void>
+SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
+  Floats found{};
+  SPLITFUSE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane] & 15];
+  return found;
+}
+
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 /// Both give `b` where either is NaN.

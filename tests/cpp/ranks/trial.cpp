@@ -115,7 +115,15 @@ void Trial::draw_model(Random& random) {
     fill_normal(slopes_, random, 0.1, 0.02);
   }
   if (random.one_in(3)) sink_logits_ = normal_array(DType::kFloat32, {num_q_heads_}, random);
-  if (random.one_in(3)) {
+  const bool has_sinks = random.one_in(3);
+  if (random.one_in(2)) {
+    formats_ = Formats::draw(random, values_in_keys_);
+    cache_type_ = formats_->promise();
+    key_rope_dim_ *= 4;
+    value_dim_ = value_dim_ == head_dim_ ? 64 : 32;
+    head_dim_ = 64;
+  }
+  if (has_sinks) {
     sink_keys_ = normal_array(q_type_, {3, num_kv_heads_, head_dim_}, random);
     sink_values_ = Array(q_type_, {3, num_kv_heads_, value_dim_});
     fill_normal(sink_values_, random, 1);
@@ -176,6 +184,15 @@ Array Trial::draw_scores(Random& random, DType dtype, const Step& step) const {
 /// Tokens-first pages that start out as NaN.
 Trial::Store Trial::make_store(int64_t num_pages, HeadRange heads) const {
   std::vector<Array> arrays;
+  if (formats_) {
+    const KVCache cache = wrap_formatted(
+        *formats_,
+        {num_pages, kPageSize, heads, head_dim_, value_dim_, key_rope_dim_, values_in_keys_},
+        [&](DType dtype, const Shape& shape, bool /*rows*/) -> View {
+          return arrays.emplace_back(dtype, shape);
+        });
+    return {arrays, cache};
+  }
   const auto pages = [&](int64_t dim) -> View {
     return arrays.emplace_back(cache_type_, Shape{num_pages, kPageSize, heads.size(), dim});
   };

@@ -1,12 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "splitfuse/splitfuse.hpp"
 #include "support/array.hpp"
 #include "support/call.hpp"
+#include "support/formats.hpp"
 
 namespace splitfuse::test {
 
@@ -53,6 +55,7 @@ class Trial {
   int64_t num_spare_rows_ = 0;
   DType q_type_ = DType::kFloat32;
   DType cache_type_ = DType::kFloat32;
+  std::optional<Formats> formats_;  ///< Then `cache_type_` only stands for their promise.
   bool values_in_keys_ = false;
   bool mixes_causality_ = false;
   Array static_scale_, static_offset_;

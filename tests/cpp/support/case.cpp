@@ -83,7 +83,9 @@ void Case::overwrite(int64_t request, int64_t place, bool value, double number) 
       }
     } else if (recipe.shard.owner(place) == recipe.shard.index) {
       const Slot slot = slots_[request][recipe.shard.local_length(place)];
-      if (slot.page != -1) store(slot, head, value, std::vector<double>(dim, number));
+      if (slot.page == -1) continue;
+      store(slot, head, value, std::vector<double>(dim, number));
+      if (owned_) move_into_owned_cache(slot.page * page_size_ + slot.row, 1);
     }
   }
 }

@@ -52,7 +52,8 @@ class Case : public Call {
   void make_cache();
   void make_token_arrays();
   void make_options();
-  void move_into_owned_cache();
+  KVCache make_owned_cache();
+  void move_into_owned_cache(int64_t first_slot, int64_t count) const;
 
   [[nodiscard]] std::vector<bool> visible_keys(int64_t request) const;
   [[nodiscard]] int64_t num_cached_keys(const Recipe::Request& request) const;

@@ -160,7 +160,7 @@ void Case::make_cache() {
     return owned ? arrays_.emplace_back(DType::kFloat32, shape) : make(recipe.cache_type, shape);
   };
   const auto make_quantization = [&](int64_t dim) -> Quantization {
-    if (recipe.cache_type != DType::kInt8) return {};
+    if (recipe.cache_type != DType::kInt8 || recipe.formats) return {};
     if (recipe.scales == Recipe::Scales::kDynamic) {
       if (owned) return {};
       return {make(DType::kFloat32, {num_pages_, recipe.num_kv_heads, page_size_}, false)};
@@ -171,8 +171,9 @@ void Case::make_cache() {
     }
     return quantization;
   };
-  keys = make_rows(recipe.head_dim - recipe.key_rope_dim);
-  if (recipe.key_rope_dim != 0) wrap.key_rope = make_rows(recipe.key_rope_dim);
+  const int64_t rope_dim = owned ? 0 : recipe.key_rope_dim;
+  keys = make_rows(recipe.head_dim - rope_dim);
+  if (rope_dim != 0) wrap.key_rope = make_rows(rope_dim);
   wrap.key_quantization = make_quantization(recipe.head_dim);
   if (recipe.values_in_keys) {
     values = keys.slice(keys.rank - 1, 0, recipe.value_dim);
@@ -194,26 +195,36 @@ void Case::make_cache() {
       }
     }
   }
-  if (owned) move_into_owned_cache();
+  if (!owned) return;
+  owned_ = make_owned_cache();
+  move_into_owned_cache(0, num_pages_ * page_size_);
 }
 
-/// Afterwards `keys` and `values` are a float32 copy of what the cache stored, for the oracle.
-void Case::move_into_owned_cache() {
+KVCache Case::make_owned_cache() {
+  if (recipe.formats) {
+    const FormattedSizes sizes{
+        num_pages_,       page_size_,          {0, recipe.num_kv_heads}, recipe.head_dim,
+        recipe.value_dim, recipe.key_rope_dim, recipe.values_in_keys,    recipe.layout};
+    return wrap_formatted(*recipe.formats, sizes, std::bind_front(&Case::make, this));
+  }
   CacheOptions options{.value_dim = recipe.value_dim,
                        .values_in_keys = recipe.values_in_keys,
                        .key_quantization = wrap.key_quantization};
   if (!recipe.values_in_keys) options.value_quantization = wrap.value_quantization;
   wrap.key_quantization = wrap.value_quantization = {};
-  KVCache cache(num_pages_, page_size_, recipe.num_kv_heads, recipe.head_dim, recipe.cache_type,
-                options);
-  const Array slots = consecutive({num_pages_ * page_size_});
+  return {num_pages_, page_size_, recipe.num_kv_heads, recipe.head_dim, recipe.cache_type, options};
+}
+
+/// Afterwards those rows of `keys` and `values` are what the cache stored, for the oracle.
+void Case::move_into_owned_cache(int64_t first_slot, int64_t count) const {
+  const Array slots = consecutive({count}, first_slot);
   const auto by_slot = [&](const View& array) {
-    return View(array.data, array.dtype, {slots.shape[0], array.shape[2], array.shape[3]});
+    return View(array.data, array.dtype, {num_pages_ * page_size_, array.shape[2], array.shape[3]})
+        .slice(0, first_slot, first_slot + count);
   };
   const View v = recipe.values_in_keys ? View{} : by_slot(values);
-  cache.write(by_slot(keys), v, slots);
-  cache.read(slots, by_slot(keys), v);
-  owned_ = cache;
+  cache().write(by_slot(keys), v, slots);
+  cache().read(slots, by_slot(keys), v);
 }
 
 }  // namespace splitfuse::test

@@ -192,6 +192,27 @@ Recipe draw_recipe(Random& random, int64_t budget) {
   return recipe;
 }
 
+void draw_formats(Recipe& recipe, Random random) {
+  const Formats& formats = recipe.formats.emplace(Formats::draw(random, recipe.values_in_keys));
+  if (random.one_in(2)) {  // A decode over whole tiles, where most formats have their own products.
+    recipe.head_dim = random.pick({32, 64, 80, 96, 128});
+    recipe.value_dim = random.pick<int64_t>({recipe.head_dim, recipe.head_dim, 32});
+    recipe.key_rope_dim = recipe.q_rope_dim = 0;
+    recipe.num_kv_heads = random.between(1, 2);
+    recipe.group = random.between(1, 8);
+    recipe.requests.resize(std::min<size_t>(recipe.requests.size(), 2));
+    for (Recipe::Request& request : recipe.requests) {
+      request.q_len = random.pick({1, 1, 2, 3});
+      request.kv_len = request.q_len + random.between(100, 500);
+    }
+  }
+  recipe.storage = Storage::kOwned;
+  recipe.cache_type = formats.promise();
+  recipe.head_dim = formats.keys.whole_blocks(recipe.head_dim);
+  recipe.key_rope_dim -= recipe.key_rope_dim % formats.keys.block_channels;
+  recipe.value_dim = formats.values.whole_blocks(recipe.value_dim);
+}
+
 std::string describe(const Recipe& recipe) {
   std::ostringstream text;
   const auto show = [&](const char* name, auto value) {
@@ -201,7 +222,9 @@ std::string describe(const Recipe& recipe) {
     return names[static_cast<size_t>(choice)];
   };
   text << "q=" << to_string(recipe.q_type) << " cache=" << to_string(recipe.cache_type);
-  if (recipe.cache_type == DType::kInt8) {
+  if (recipe.formats) {
+    text << " formats=" << recipe.formats->describe();
+  } else if (recipe.cache_type == DType::kInt8) {
     show("scales", name(recipe.scales, {"dynamic", "static", "static+offsets"}));
   }
   show("storage", name(recipe.storage, {"wrapped", "owned", "unpaged", "packed"}));

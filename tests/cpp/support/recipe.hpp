@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "splitfuse/splitfuse.hpp"
+#include "support/formats.hpp"
 #include "support/random.hpp"
 
 namespace splitfuse::test {
@@ -69,10 +70,14 @@ struct Recipe {
   int mask_axes = 0;
   int bias_axes = 0;
   int threads = 1;
+  std::optional<Formats> formats{};  ///< Then `cache_type` only stands for their promise.
 };
 
 /// Draws every option at once. The oracle then takes at most about `budget` multiplications.
 Recipe draw_recipe(Random& random, int64_t budget);
+
+/// Moves a recipe to any pair of formats, with sizes that fit them.
+void draw_formats(Recipe& recipe, Random random);
 
 /// The sizes, and the options that are set.
 std::string describe(const Recipe& recipe);

@@ -8,13 +8,23 @@ import splitfuse as sf
 import splitfuse.torch
 from oracle import assert_close, attend
 
-PAIRS = [("q8_0", None), ("q8_0", "q4_0"), ("float16", "q8_0"), ("q4_0", "int8")]
+PAIRS = [
+    ("q8_0", None),
+    ("q8_0", "q4_0"),
+    ("float16", "q8_0"),
+    ("q4_0", "int8"),
+    ("int8", "int4"),
+    ("float8_e4m3fn", "float8_e5m2"),
+]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
 
 
 @pytest.mark.parametrize(("dtype", "value_dtype"), PAIRS)
 def test_a_cache_attends_to_what_it_stored_and_is_copied_whole(rng, dtype, value_dtype):
     q, k, v = rng.standard_normal((3, 40, 2, 64), np.float32)
-    cache = sf.KVCache(6, 16, 2, 64, dtype, value_dtype=value_dtype)
+    center = k.mean(0)
+    cache = sf.KVCache(6, 16, 2, 64, dtype, value_dtype=value_dtype, rotate=True, key_center=center)
+    assert cache.rotate and np.array_equal(cache.key_center, center)
     assert (cache.dtype, cache.value_dtype) == (dtype, value_dtype or dtype)
     cache.write(k, v, np.arange(40))
     stored = cache.read(np.arange(40))
@@ -27,10 +37,39 @@ def test_a_cache_attends_to_what_it_stored_and_is_copied_whole(rng, dtype, value
     ).max() < 2**-7
 
 
+@pytest.mark.parametrize("dtype", FLOAT8)
+def test_float8_is_written_and_read_as_pytorch_converts_it(dtype):
+    every_half = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    k = torch.cat([every_half, every_half.nextafter(2 * every_half)]).view(-1, 1, 128)
+    keys, values = torch.zeros(2, *k.shape, dtype=dtype)
+    cache = sf.KVCache.wrap(keys, values, "NHD", value_scale=0.25)
+    assert cache.dtype == cache.value_dtype == str(dtype).removeprefix("torch.")
+    assert not cache.rotate and cache.key_center is None
+    cache.write(k, k / 4, torch.arange(len(k)))
+    expected = k.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype).float()
+    read_keys, read_values = cache.read(torch.arange(len(k)))
+    for numbers in (keys.float(), values.float(), read_keys, 4 * read_values):
+        torch.testing.assert_close(numbers, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_bytes_need_the_name_of_their_format():
+    blocks = torch.zeros(2, 1, 1, 4, 32, dtype=torch.uint8)
+    assert sf.KVCache.wrap(*blocks, dtype=torch.float8_e5m2).dtype == "float8_e5m2"
+    assert sf.KVCache.wrap(*blocks.numpy(), dtype="float8_e4m3fn").value_dim == 32
+    mixed = sf.KVCache.wrap(blocks[0].view(torch.float8_e5m2), blocks[1].float())
+    assert (mixed.dtype, mixed.value_dtype) == ("float8_e5m2", "float32")
+    for formats in ({}, {"dtype": "int8", "key_scale": 1, "value_scale": 1}):
+        with pytest.raises(TypeError, match=r"keys is torch\.uint8"):
+            sf.KVCache.wrap(*blocks, **formats)
+    with pytest.raises(TypeError, match=r"keys is float8_e5m2.*float8_e4m3fn"):
+        sf.KVCache.wrap(*blocks.view(torch.float8_e5m2), dtype="float8_e4m3fn")
+
+
 def test_the_operators_take_blocks_in_a_compiled_graph():
     q, k, v = torch.randn(3, 5, 2, 64, generator=torch.Generator().manual_seed(0))
     keys, values = (torch.zeros(1, 2, 8, width, dtype=torch.int8) for width in (68, 36))
     formats, lengths = {"dtype": "q8_0", "value_dtype": "q4_0"}, torch.tensor([5])
+    formats |= {"rotate": True, "key_center": k.mean(0)}
 
     @torch.compile(backend="aot_eager", fullgraph=True)
     def layer():

@@ -53,6 +53,16 @@ SPLITFUSE_INLINE Ints extend(const int8_t* source) {
   return as<Ints>(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
 }
 
+SPLITFUSE_INLINE Halves extend_to_halves(const void* source) {
+  return as<Halves>(_mm_cvtepi8_epi16(_mm_loadu_si64(source)));
+}
+
+SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), as<__m256i>(indices)),
+                          _mm256_permutevar8x32_ps(load(table + 8), as<__m256i>(indices)),
+                          as<Floats>(indices << 28));
+}
+
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
   store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
