@@ -24,6 +24,7 @@ def _recorded_run(plan, q, cache, **options):
             "cost": int(sum(plan.work_costs())),
             "heads": q.shape[1],
             "cache": cache.dtype,
+            "values": cache.value_dtype,
             "options": [name for name, value in options.items() if value is not None],
         }
     )

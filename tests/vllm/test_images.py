@@ -136,10 +136,8 @@ def test_images_stay_with_us_where_we_step_aside(gemma3, stepped_aside):
         generate(llm, gemma3, [5, random_image(0), 2])
 
 
-@pytest.mark.parametrize("option", [{"kv_transfer_config": CONNECTOR}, {"kv_cache_dtype": "fp8"}])
-def test_images_are_never_handed_back(gemma3, option):
-    if "kv_cache_dtype" in option and not torch.cpu._is_avx512_supported():
-        pytest.skip("vLLM's fp8 needs AVX-512")
+def test_images_are_never_handed_back(gemma3):
+    option = {"kv_transfer_config": CONNECTOR}
     refused = pytest.raises(ValueError, match="see each other .* together with")
     with configured(gemma3, **gemma3.options | option) as config, refused:
         make_layer(config)

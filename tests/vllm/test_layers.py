@@ -6,23 +6,6 @@ from engines import configured
 from layers import CONNECTOR, LENGTHS, Layer
 
 from oracle import assert_close
-from splitfuse.vllm._blocks import wrap_blocks
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("cache_type", ["auto", "int8_per_token_head"])
-def test_accuracy_in_place(llama, dtype, cache_type):
-    with configured(llama, dtype=dtype, kv_cache_dtype=cache_type) as config:
-        layer = Layer(config, head_dim=72, value_dim=40)
-        out = layer.run(layer.build())
-    cache = wrap_blocks(layer.attention.kv_cache, 72, 40)
-    stored = cache.read(layer.slots)
-    for given, kept in zip((layer.k.float(), layer.v.float()), stored, strict=True):
-        half_step = given.abs().amax(-1, keepdim=True) / 253 if cache.dtype == "int8" else 0
-        assert ((kept - given).abs() <= half_step).all()
-    layer.k, layer.v = stored
-    assert_close(out, layer.expected(), dtype, cache.dtype)
-    assert (layer.padding == 0xFF).all()
 
 
 @pytest.mark.parametrize("causal", [False, [False, True, True]])

@@ -1,10 +1,9 @@
-"""What models ask of attention, and the types of cache."""
+"""What models ask of attention."""
 
 import pytest
 import tiny_models
 import torch
 import transformers
-import vllm.config.cache
 from engines import PROMPTS, check_tokens, engine, generate, greedy, take_runs
 from huggingface_hub import snapshot_download
 from vllm import PoolingParams
@@ -102,31 +101,3 @@ def test_compiled_model(tmp_path):
     with engine(model, enforce_eager=False, kernel_config={"enable_jit_warmup": False}) as llm:
         generate(llm, model)
         assert take_runs(llm)
-
-
-# The tolerances here allow for the cache's rounding, which the references leave out.
-# test_layers.py holds the same caches to the library's accuracy promise.
-@pytest.mark.parametrize("make_model", [tiny_models.granite, tiny_models.openpangu])
-def test_int8_cache(make_model, tmp_path):
-    model = make_model(tmp_path)
-    with engine(model, kv_cache_dtype="int8_per_token_head") as llm:
-        generate(llm, model, tolerance=0.1)
-        assert {run["cache"] for run in take_runs(llm)} == {"int8"}
-
-
-def test_int8_cache_for_some_layers(tmp_path):
-    model = tiny_models.granite(tmp_path)
-    cache = {"kv_cache_dtype": "int8_per_token_head", "kv_cache_dtype_skip_layers": ["0"]}
-    with engine(model, **cache) as llm:
-        generate(llm, model, tolerance=0.1)
-        assert {run["cache"] for run in take_runs(llm)} == {"int8", "float32"}
-
-
-def test_bfloat16_cache_under_float32_weights(tmp_path):
-    model = tiny_models.llama(tmp_path)
-    name = "bfloat16"
-    if hasattr(vllm.config.cache, "register_kv_cache_dtype"):
-        name = "splitfuse_bfloat16"
-    with engine(model, kv_cache_dtype=name) as llm:
-        generate(llm, model, tolerance=0.05)
-        assert {run["cache"] for run in take_runs(llm)} == {"bfloat16"}

@@ -34,6 +34,24 @@ def test_decode_context_parallelism_with_sinks_and_a_shared_prefix(tmp_path, mon
 
 @pytest.mark.extended
 @pytest.mark.v2_runner
+def test_decode_context_parallelism_with_latent_attention(tmp_path):
+    model = tiny_models.deepseek_v3(tmp_path)
+    with engine(model, **DCP) as llm:
+        generate(llm, model)
+        assert {run["heads"] for run in take_runs(llm)} == {4}
+
+
+@pytest.mark.extended
+@pytest.mark.v2_runner
+def test_decode_context_parallelism_with_centred_keys(tmp_path):
+    model = tiny_models.qwen2(tmp_path, key_bias=120, kv_heads=1)
+    with engine(model, kv_cache_dtype="int8_per_token_head", **DCP) as llm:
+        generate(llm, model, tolerance=0.1)
+        assert {(run["heads"], run["cache"]) for run in take_runs(llm)} == {(4, "int8")}
+
+
+@pytest.mark.extended
+@pytest.mark.v2_runner
 def test_decode_context_parallelism_with_alibi(tmp_path):
     model = tiny_models.falcon(tmp_path)
     with engine(model, **DCP) as llm:

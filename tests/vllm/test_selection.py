@@ -4,11 +4,10 @@ import pytest
 import tiny_models
 import torch
 import vllm
-from engines import configured, engine, generate, take_runs
+from engines import configured
 from layers import CONNECTOR, make_layer
 from vllm.model_executor.layers.attention import EncoderOnlyAttention
 from vllm.platforms import CpuArchEnum, PlatformEnum, current_platform
-from vllm.v1.attention.selector import get_attn_backend
 
 UNDER_A_CONNECTOR = {"kv_transfer_config": CONNECTOR}
 
@@ -78,28 +77,18 @@ def test_encoders_have_no_cache_to_hand_back(llama):
         assert not EncoderOnlyAttention(4, 32, 1.0, prefix="layers.0.attn").impl.handed_back
 
 
-def test_latent_attention_keeps_the_stock_backend(llama, log):
-    with configured(llama):
-        backend = get_attn_backend(576, torch.bfloat16, "auto", use_mla=True)
-    assert backend.__module__.startswith("vllm.")
-    assert "hands latent attention (MLA) back" in log.text
-
-
-@pytest.mark.stock_kernels
-@pytest.mark.skipif(not torch.cpu._is_avx512_supported(), reason="vLLM's fp8 needs AVX-512")
-def test_fp8_layers_go_back_while_the_others_stay(tmp_path, log):
-    model = tiny_models.llama(tmp_path)
-    cache = {"kv_cache_dtype": "fp8", "kv_cache_dtype_skip_layers": ["0"]}
-    with engine(model, poison=False, **cache) as llm:
-        generate(llm, model, tolerance=0.3)
-        assert {run["cache"] for run in take_runs(llm)} == {"float32"}
-    assert "hands the fp8 cache back" in log.text
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_fp8_where_we_step_aside(has_kernels, llama, stepped_aside, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: has_kernels)
+    with configured(llama, kv_cache_dtype="fp8") as config:
+        assert type(make_layer(config).impl).__module__.startswith("vllm.") == has_kernels
+        assert not make_layer(config, 1, head_size=80).impl.handed_back
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"kv_cache_dtype": "int4_per_token_head"}, "--kv-cache-dtype int4_per_token_head"),
+        ({"kv_cache_dtype": "fp8_per_token_head"}, "--kv-cache-dtype fp8_per_token_head"),
         (
             {"kv_cache_dtype": "int8_per_token_head"} | UNDER_A_CONNECTOR,
             "together with attention under",

@@ -5,14 +5,12 @@ import pytest
 import tiny_models
 import torch
 from engines import configured, engine, greedy, random_prompts, take_runs
-from layers import NAME, Layer, make_layer
+from layers import HEADS, KV_HEADS, NAME, Layer, make_layer
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
 from oracle import assert_close, attend
-
-needs_fp8 = pytest.mark.skipif(
-    not torch.cpu._is_avx512_supported(), reason="vLLM's fp8 needs AVX-512"
-)
 
 
 def record_calls(layers):
@@ -63,9 +61,9 @@ def test_gemma4_drafts_where_we_step_aside(tmp_path, stepped_aside):
 @pytest.mark.parametrize(
     ("cache_type", "skipped", "alike", "served"),
     [
-        pytest.param("int8_per_token_head", "23", "", {"int8"}),
-        pytest.param("fp8", "01", "0123", {"float32"}, marks=needs_fp8),
-        pytest.param("fp8", "23", "", set(), marks=[needs_fp8, pytest.mark.stock_kernels]),
+        ("splitfuse_k8v4", "23", "", {"int8"}),
+        ("fp8", "01", "0123", {"float32"}),
+        ("fp8", "23", "", {"float8_e4m3fn"}),
     ],
 )
 def test_readers_follow_the_layer_that_writes(cache_type, skipped, alike, served, tmp_path):
@@ -74,12 +72,25 @@ def test_readers_follow_the_layer_that_writes(cache_type, skipped, alike, served
     answers = []
     for layers in (skipped, alike):
         cache = {"kv_cache_dtype": cache_type, "kv_cache_dtype_skip_layers": list(layers)}
-        with engine(model, poison=bool(served), **cache) as llm:
+        with engine(model, **cache) as llm:
             request = {"prompt_token_ids": random_prompts(70)[0]}
             (result,) = llm.generate(request, greedy(3), use_tqdm=False)
             assert {run["cache"] for run in take_runs(llm)} == served
         answers.append((result.outputs[0].token_ids, result.outputs[0].cumulative_logprob))
     assert answers[0] == answers[1]
+
+
+def test_a_reader_takes_the_scales_of_the_layer_that_writes(llama):
+    with configured(llama, kv_cache_dtype="fp8") as config:
+        reader = Attention(HEADS, 64, 64**-0.5, KV_HEADS, prefix="model.layers.1.attn")
+        reader.kv_sharing_target_layer_name = NAME
+        writer = Layer(config)
+        writer.attention._k_scale.fill_(0.25)
+        writer.attention._v_scale.fill_(3.0)
+        reader.kv_cache, step = writer.attention.kv_cache, writer.build()
+        expected = writer.run(step)
+        with set_forward_context({reader.layer_name: step}, config):
+            assert torch.equal(reader(writer.q.flatten(1), None, None), expected.flatten(1))
 
 
 def test_a_reader_with_a_backend_of_its_own_is_refused(llama):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
@@ -54,11 +54,33 @@ def randomised(config, auto=transformers.AutoModelForCausalLM, noise=0.0, attent
 def from_transformers(folder, config, *arguments, **options):
     model = randomised(config, *arguments, **options)
     model.save_pretrained(folder)
-    return Model(str(folder), lambda ids: model(ids[None])[0][0])
+    return Model(str(folder), lambda ids, **inputs: model(ids[None], **inputs)[0][0])
+
+
+def with_rounded_cache(model, round_rows):
+    """Its reference keeps `round_rows(k, v)`, of [1, kv_heads, tokens, dim] tensors."""
+
+    class Cache(transformers.DynamicCache):
+        def update(self, k, v, *args, **kwargs):
+            return super().update(*round_rows(k, v), *args, **kwargs)
+
+    return Model(model.path, lambda ids: model.reference(ids, past_key_values=Cache()))
 
 
 def llama(folder, noise=0.0, **changes):
     return from_transformers(folder, transformers.LlamaConfig(**COMMON | changes), noise=noise)
+
+
+def qwen2(folder, key_bias, kv_heads=2):
+    """As in the real ones, the keys have a large bias in the pair of channels that turns least."""
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    options = {"hidden_size": 128, "num_key_value_heads": kv_heads, "rope_parameters": rope}
+    model = randomised(transformers.Qwen2Config(**COMMON | options))
+    for layer in model.model.layers:
+        bias = layer.self_attn.k_proj.bias.view(kv_heads, 32).normal_()
+        bias[:, 15::16] = key_bias * torch.tensor([[1.0, -0.5], [-0.7, 1.0]])[:kv_heads]
+    model.save_pretrained(folder)
+    return Model(str(folder), lambda ids: model(ids[None])[0][0])
 
 
 def granite(folder, **changes):
@@ -166,6 +188,40 @@ def mimo(folder):
     config = transformers.MiMoV2FlashConfig(**COMMON | options)
     config.update(in_vllms_words)
     return from_transformers(folder, config)
+
+
+def deepseek_v3(folder, **changes):
+    """Latent attention. Requests with more than 64 new tokens take the expanded route."""
+    shape = {key: COMMON[key] for key in COMMON if key != "head_dim"}
+    options = {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 40,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 24,
+        "first_k_dense_replace": 2,  # No experts.
+    }
+    return from_transformers(folder, transformers.DeepseekV3Config(**shape | options | changes))
+
+
+def deepseek_v3_with_drafts(folder):
+    """Has one layer, and a draft layer (MTP) that is its copy and reads only the embeddings."""
+    model = deepseek_v3(folder, num_hidden_layers=1, num_nextn_predict_layers=1)
+    weights = load_file(Path(folder) / "model.safetensors")
+    embeddings, width = weights["model.embed_tokens.weight"], COMMON["hidden_size"]
+    draft = {
+        "embed_tokens.weight": embeddings,
+        "enorm.weight": torch.full((width,), embeddings.std()),
+        "hnorm.weight": torch.ones(width),
+        "eh_proj.weight": torch.eye(width, 2 * width),
+        "shared_head.norm.weight": weights["model.norm.weight"],
+        "shared_head.head.weight": weights["lm_head.weight"],
+    }
+    draft |= {name.split(".0.")[1]: x for name, x in weights.items() if ".0." in name}
+    weights |= {f"model.layers.1.{name}": x.clone() for name, x in draft.items()}
+    save_file(weights, Path(folder) / "model.safetensors")
+    return model
 
 
 def modernbert(folder):

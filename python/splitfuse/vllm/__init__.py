@@ -10,7 +10,6 @@ from splitfuse.vllm import _settings
 
 __all__ = ["register"]
 
-_LATENT_BACKENDS = ("CPU_MLA", "AMX_MLA")
 _OPENPANGU_MODELS = (
     "PanguEmbeddedForCausalLM",
     "PanguProMoEV2ForCausalLM",
@@ -44,13 +43,10 @@ def _take_over() -> str | None:
 
     # vLLM takes CPU_ATTN on a CPU whatever backend is asked for.
     backend = f"{_selection.__name__}.CPU_ATTN"
-    _platform.install_hooks(backend)
+    _platform.install_hooks(backend, f"{_selection.__name__}.CPU_MLA")
     _register_additions()
     if reason := _machine.reason_to_step_aside() or _start_up.failure(_metadata.check_fields):
         return reason
-    for name in _LATENT_BACKENDS:
-        if name in AttentionBackendEnum.__members__:
-            register_backend(AttentionBackendEnum[name], f"{__name__}._latent.{name}")
     register_backend(AttentionBackendEnum.CPU_ATTN, backend)
     return None
 
@@ -60,26 +56,11 @@ def _register_additions() -> None:
     import vllm
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
+    from splitfuse.vllm._type_names import register_names
+
     # Models with values narrower than their keys ask for this one by name.
     if narrow := AttentionBackendEnum.__members__.get("FLASH_ATTN_DIFFKV"):
         register_backend(narrow, f"{__name__}._selection.{narrow.name}")
     for name in _OPENPANGU_MODELS:
         vllm.ModelRegistry.register_model(name, f"{__name__}._openpangu:{name}")
-    _register_cache_types()
-
-
-def _register_cache_types() -> None:
-    """Names the 16-bit caches anew: vLLM 0.35 refuses its own names under other weights."""
-    import torch
-    from vllm.config import cache
-    from vllm.v1.kv_cache_interface import KVQuantMode
-
-    if not hasattr(cache, "register_kv_cache_dtype"):
-        return
-    for name, dtype in _settings.OWN_CACHE_TYPES.items():
-        handler = {
-            "name": name,
-            "torch_dtype": lambda _, dtype=dtype: getattr(torch, dtype),
-            "quant_mode": lambda _: KVQuantMode.NONE,
-        }
-        cache.register_kv_cache_dtype(name)(type(name, (), handler))
+    register_names()

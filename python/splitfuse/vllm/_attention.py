@@ -10,10 +10,12 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 import splitfuse as sf
-from splitfuse.vllm import _context_parallel, _settings
+from splitfuse.vllm import _context_parallel
 from splitfuse.vllm._blocks import wrap_blocks
-from splitfuse.vllm._log import log_hand_back, logger, refuse
-from splitfuse.vllm._plans import Band
+from splitfuse.vllm._cache_types import FP8_TYPES, INTEGER_TYPES
+from splitfuse.vllm._key_center import key_center, mean_turn
+from splitfuse.vllm._log import log_hand_back, log_serving, refuse
+from splitfuse.vllm._plans import band_of
 from splitfuse.vllm._step import Step
 from splitfuse.vllm._support import check_layer, check_options
 
@@ -30,19 +32,22 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
         check_options(inspect.signature(super().__init__).bind(*args, **kwargs))
         self.is_decoder = self.attn_type == AttentionType.DECODER
         self.has_cache = self.is_decoder or self.attn_type == AttentionType.ENCODER_DECODER
-        # The band serves causal requests too, which see nothing to their right.
-        reach = self.sliding_window - 1
-        self.window: Band = (reach, reach) if reach >= 0 else None
+        self.window = band_of(self.sliding_window)
         self.softcap = self.logits_soft_cap or None
         # Gives the keys and values that every query sees, in a model that has such.
         self.sink_rows: Callable[[], tuple[torch.Tensor, torch.Tensor]] | None = None
         # The ALiBi slopes of all the ranks that share this layer's keys.
         self.group_slopes: torch.Tensor | None = None
+        # The layer that writes this layer's blocks, if that is another.
+        self.owner: Any = None
         # vLLM clears an attribute of this name when it frees the cache.
-        self._kv_view_cache: tuple[torch.Tensor, sf.KVCache] | None = None
+        self._kv_view_cache: tuple[torch.Tensor, object, sf.KVCache] | None = None
         # Why vLLM's own backend serves this layer, if it does.
         self.handed_back: str | None = None
         self._choose_backend()
+        self._mean_turn = None
+        if self.has_cache and self.kv_cache_dtype in INTEGER_TYPES:
+            self._mean_turn = mean_turn(get_current_vllm_config().model_config, self.head_size)
 
     def _choose_backend(self) -> None:
         config = get_current_vllm_config()
@@ -50,12 +55,11 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
         if self.handed_back:
             log_hand_back(self.handed_back)
         else:
-            logger.info_once(
-                "splitfuse %s serves attention (%s kernels%s). SPLITFUSE_VLLM=0 turns it off.",
-                sf.__version__,
-                sf.isa(),
-                ", shared prefixes read once" if _settings.share_prefixes() else "",
-            )
+            log_serving()
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        super().process_weights_after_loading(act_dtype)
+        self._kv_view_cache = None  # The centre of the keys follows the weights.
 
     def do_kv_cache_update(
         self,
@@ -140,8 +144,20 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
         return step.plans.get(*step.spans.cut(self.window, within_window), cache, num_q_heads)
 
     def _pages(self, layer: Any, blocks: torch.Tensor) -> sf.KVCache:
+        if self.owner is not None:  # Its scales and its centre give the bytes their meaning.
+            pages: sf.KVCache = self.owner.impl._pages(self.owner, self.owner.kv_cache)
+            return pages
+        scales = layer._k_scale, layer._v_scale
+        numbers = self.kv_cache_dtype in FP8_TYPES and [scale.tolist() for scale in scales]
         wrapped = self._kv_view_cache
-        if wrapped is None or wrapped[0] is not blocks:
-            wrapped = blocks, wrap_blocks(blocks, layer.head_size, layer.head_size_v)
-            self._kv_view_cache = wrapped
-        return wrapped[1]
+        if wrapped is None or wrapped[0] is not blocks or wrapped[1] != numbers:
+            pages = wrap_blocks(
+                blocks,
+                self.kv_cache_dtype,
+                layer.head_size,
+                layer.head_size_v,
+                fp8_scales=scales,
+                key_center=None if self._mean_turn is None else key_center(layer, self._mean_turn),
+            )
+            wrapped = self._kv_view_cache = blocks, numbers, pages
+        return wrapped[2]

@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
+from vllm.utils.torch_utils import STR_DTYPE_TO_TORCH_DTYPE
+from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
 from splitfuse.vllm._attention import SplitfuseAttention
-from splitfuse.vllm._blocks import SCALE_BYTES
-from splitfuse.vllm._settings import CACHE_TYPES
+from splitfuse.vllm._blocks import row_widths
+from splitfuse.vllm._cache_types import CACHE_TYPES, INTEGER_TYPES
+from splitfuse.vllm._latent_attention import LatentAttention
+from splitfuse.vllm._latent_step import LatentStepBuilder
 from splitfuse.vllm._step import StepBuilder
 
 
@@ -48,12 +52,14 @@ class SplitfuseBackend(CPUAttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        """Makes room for the two scales of each token and head of an int8 cache."""
-        if spec.kv_quant_mode != KVQuantMode.INT8_PER_TOKEN_HEAD:
-            return spec
-        return replace(
-            spec, state_content_bytes=spec.head_size + spec.head_size_v + 2 * SCALE_BYTES
-        )
+        """Gives a token of an integer cache the bytes of its two rows and their scales."""
+        for name in INTEGER_TYPES:
+            # A spec does not have the name of its type.
+            marks = STR_DTYPE_TO_TORCH_DTYPE.get(name), get_kv_quant_mode(name)
+            if (spec.dtype, spec.kv_quant_mode) == marks:
+                widths = row_widths(name, spec.head_size, spec.head_size_v)
+                return replace(spec, state_content_bytes=sum(widths))
+        return spec
 
 
 class NarrowValuesBackend(SplitfuseBackend):
@@ -68,3 +74,32 @@ class NarrowValuesBackend(SplitfuseBackend):
     @classmethod
     def set_head_size_v(cls, head_size_v: int) -> None:
         """Nothing to keep: each layer knows its own value size."""
+
+
+class LatentBackend(AttentionBackend):
+    supported_dtypes = CPUAttentionBackend.supported_dtypes
+    supported_kv_cache_dtypes = tuple(name for name in CACHE_TYPES if name not in INTEGER_TYPES)
+
+    @staticmethod
+    def get_name() -> str:
+        return "CPU_MLA"
+
+    @staticmethod
+    def get_impl_cls() -> type[LatentAttention]:
+        return LatentAttention
+
+    @staticmethod
+    def get_builder_cls() -> type[LatentStepBuilder]:
+        return LatentStepBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(kv_cache_spec: object = None) -> list[MultipleOf]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> object:
+        return CPUAttentionBackend.supported_kv_cache_layouts()
+
+    @classmethod
+    def is_mla(cls) -> bool:
+        return True

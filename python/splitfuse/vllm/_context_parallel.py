@@ -26,12 +26,12 @@ def attend_across_ranks(
     cache: sf.KVCache,
     *,
     scale: float,
-    softcap: float | None,
-    group_slopes: torch.Tensor | None,
-    sink_keys: torch.Tensor | None,
-    sink_values: torch.Tensor | None,
-    sink_logits: torch.Tensor | None,
     out: torch.Tensor,
+    softcap: float | None = None,
+    group_slopes: torch.Tensor | None = None,
+    sink_keys: torch.Tensor | None = None,
+    sink_values: torch.Tensor | None = None,
+    sink_logits: torch.Tensor | None = None,
 ) -> None:
     """`plan` and `group_slopes` cover all the group's heads, and the rest this rank's."""
     group = get_dcp_group()

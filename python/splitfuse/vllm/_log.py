@@ -4,10 +4,22 @@ from typing import NoReturn
 
 from vllm.logger import init_logger
 
+import splitfuse as sf
+from splitfuse.vllm import _settings
+
 # vLLM prints the records of its own loggers only.
 logger = init_logger("vllm.splitfuse")
 
 _OFF_SWITCH = ". (SPLITFUSE_VLLM=0 turns splitfuse off.)"
+
+
+def log_serving() -> None:
+    logger.info_once(
+        "splitfuse %s serves attention (%s kernels%s). SPLITFUSE_VLLM=0 turns it off.",
+        sf.__version__,
+        sf.isa(),
+        ", shared prefixes read once" if _settings.share_prefixes() else "",
+    )
 
 
 def log_staying_off(reason: str) -> None:

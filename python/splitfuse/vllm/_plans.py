@@ -12,6 +12,13 @@ Band = tuple[int, int | None] | None
 Causal = bool | list[bool] | torch.Tensor
 
 
+def band_of(sliding_window: int | None) -> Band:
+    """The band serves causal requests too, which see nothing to their right."""
+    if sliding_window is None or sliding_window < 1:
+        return None
+    return sliding_window - 1, sliding_window - 1
+
+
 class _Planned(NamedTuple):
     plan: sf.Plan
     batch: sf.Batch

@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from splitfuse.vllm import _metadata, _start_up
 from splitfuse.vllm._log import log_staying_off, refuse
-from splitfuse.vllm._needs import needs
+from splitfuse.vllm._needs import LATENT, needs
 
 # Some models look their backend up for every layer, and one check is enough for them all.
 _passed: weakref.WeakValueDictionary[int, VllmConfig] = weakref.WeakValueDictionary()
@@ -18,6 +18,8 @@ _passed: weakref.WeakValueDictionary[int, VllmConfig] = weakref.WeakValueDiction
 def __getattr__(name: str) -> Any:
     if name == "FLASH_ATTN_DIFFKV":
         return _checked("NarrowValuesBackend", ["unequal key and value sizes"])
+    if name == "CPU_MLA":
+        return _checked("LatentBackend", [LATENT])
     if name == "CPU_ATTN":
         config = get_current_vllm_config_or_none()
         return _checked("SplitfuseBackend", needs(config) if config else [])

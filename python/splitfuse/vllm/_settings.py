@@ -4,9 +4,6 @@ import os
 import re
 
 OLDEST_RELEASE = (0, 32)
-# Values that the plug-in adds to --kv-cache-dtype, and what they store.
-OWN_CACHE_TYPES = {"splitfuse_bfloat16": "bfloat16", "splitfuse_float16": "float16"}
-CACHE_TYPES = ("auto", "bfloat16", "float16", "int8_per_token_head", *OWN_CACHE_TYPES)
 
 
 def reason_to_stay_off() -> str | None:

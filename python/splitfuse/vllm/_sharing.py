@@ -18,9 +18,10 @@ def follow_owners(names: list[str], layers: dict[str, Any]) -> None:
         if owner_name == name or (name not in names and owner_name not in names):
             continue
         reader, owner = layer.impl, layers[owner_name].impl
-        if hasattr(reader, "handed_back") and isinstance(owner, CPUAttentionBackendImpl):
+        if hasattr(reader, "owner") and isinstance(owner, CPUAttentionBackendImpl):
             reader.handed_back = getattr(owner, "handed_back", f"the blocks of {owner_name}")
             reader.kv_cache_dtype = owner.kv_cache_dtype
+            reader.owner = layers[owner_name]
         elif _uses_our_order(reader) or _uses_our_order(owner):
             refuse(
                 f"{name}, which reads the blocks of {owner_name}",

@@ -7,11 +7,10 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.attention.backend import AttentionType
 
+from splitfuse.vllm._cache_types import CACHE_TYPES, INTEGER_TYPES
 from splitfuse.vllm._log import refuse, refuse_after_hand_back
-from splitfuse.vllm._needs import IMAGE_SPANS, REFERENCE_WINDOWS, is_model_type, needs
-from splitfuse.vllm._settings import CACHE_TYPES
+from splitfuse.vllm._needs import IMAGE_SPANS, REFERENCE_WINDOWS, needs, stock_has_type
 
-_STOCK_CACHE_TYPES = ("fp8", "fp8_e4m3", "fp8_e5m2")
 _LAYER_OPTIONS = (
     "num_heads",
     "head_size",
@@ -46,9 +45,8 @@ def check_layer(config: VllmConfig, cache_type: str, attn_type: str) -> str | No
 
     Raises ValueError if neither would be right. On a CPU vLLM makes almost no check of its own.
     """
-    if cache_type not in CACHE_TYPES + _STOCK_CACHE_TYPES:
-        allowed = ", ".join(CACHE_TYPES + _STOCK_CACHE_TYPES)
-        refuse(f"--kv-cache-dtype {cache_type}", f"it must be one of {allowed}")
+    if cache_type not in CACHE_TYPES:
+        refuse(f"--kv-cache-dtype {cache_type}", f"it must be one of {', '.join(CACHE_TYPES)}")
     if REFERENCE_WINDOWS in needs(config):
         refuse(REFERENCE_WINDOWS, "no CPU backend hides their evicted blocks")
     if envs.VLLM_BATCH_INVARIANT:
@@ -59,23 +57,39 @@ def check_layer(config: VllmConfig, cache_type: str, attn_type: str) -> str | No
     if config.parallel_config.decode_context_parallel_size > 1:
         _check_context_parallel(config, attn_type)
 
-    if attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY):
-        return None  # Every reason to go back is about the cache, and these have none.
-    handed_back = _reason_to_hand_back(config, cache_type)
-    if handed_back and not (cache_type in _STOCK_CACHE_TYPES or is_model_type(config, cache_type)):
+    has_cache = attn_type not in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+    if not has_cache or config.kv_transfer_config is None:
+        return None
+    # Peers and stores take a block of CPU_ATTN to be in the stock backend's order.
+    handed_back = "attention under a KV connector"
+    if not stock_has_type(config, cache_type):
         refuse_after_hand_back(f"--kv-cache-dtype {cache_type}", handed_back)
-    if handed_back and IMAGE_SPANS in needs(config):
+    if IMAGE_SPANS in needs(config):
         refuse_after_hand_back(f"{IMAGE_SPANS} (--language-model-only has none)", handed_back)
     return handed_back
 
 
-def _reason_to_hand_back(config: VllmConfig, cache_type: str) -> str | None:
-    if cache_type in _STOCK_CACHE_TYPES:
-        return f"the {cache_type} cache"
-    if config.kv_transfer_config is not None:
-        # Peers and stores take a block of CPU_ATTN to be in the stock backend's order.
-        return "attention under a KV connector"
-    return None
+def check_latent_layer(
+    config: VllmConfig, cache_type: str, attn_type: str, other_options: dict[str, Any]
+) -> None:
+    """Raises ValueError unless splitfuse serves the layer. It is too late to hand it back."""
+    what = "latent attention (MLA)"
+    if handed_back := check_layer(config, cache_type, attn_type):
+        refuse(what, f"{handed_back} was set up after this backend was chosen")
+    if cache_type in INTEGER_TYPES:
+        refuse(
+            f"{what} with --kv-cache-dtype {cache_type}",
+            "one scale would have to fit both a latent and its rotary key; use fp8",
+        )
+    for name, value in other_options.items():
+        if value is not None:
+            refuse(f"{what} with the layer option {name}", "no CPU backend has it")
+    parallel = config.parallel_config
+    if parallel.prefill_context_parallel_size > 1:
+        refuse(f"{what} under prefill context parallelism", "its ranks exchange no prompt rows")
+    replicates = parallel.dcp_q_replicate or envs.VLLM_DCP_Q_REPLICATE
+    if replicates and parallel.decode_context_parallel_size > 1:
+        refuse(f"{what} with dcp_q_replicate", "it gathers the queries itself")
 
 
 def _check_context_parallel(config: VllmConfig, attn_type: str) -> None:
@@ -88,7 +102,11 @@ def _check_context_parallel(config: VllmConfig, attn_type: str) -> None:
     # vLLM checks this for the target model only.
     parallel, speculation = config.parallel_config, config.speculative_config
     draft = speculation and speculation.draft_model_config
-    if draft and getattr(speculation, "draft_decode_context_parallel_size", None) != 1:
+    if (
+        draft
+        and not draft.use_mla
+        and getattr(speculation, "draft_decode_context_parallel_size", None) != 1
+    ):
         heads = draft.get_total_num_kv_heads()
         if heads * parallel.decode_context_parallel_size > parallel.tensor_parallel_size:
             refuse(
