@@ -1,6 +1,7 @@
 """A real `vllm serve`, a real model, and the OpenAI client."""
 
 import asyncio
+import functools
 import json
 import os
 import shutil
@@ -76,6 +77,7 @@ def serve_chats(arguments, variables, log):
     return answers, runs
 
 
+@functools.cache
 def answers_of_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -93,17 +95,10 @@ def answers_of_transformers():
     return answers
 
 
-def test_concurrent_streams_get_the_stock_tokens(tmp_path, has_stock_kernels):
-    if has_stock_kernels:
-        arguments = []
-        expected, runs = serve_chats([], {"SPLITFUSE_VLLM": "0"}, tmp_path / "stock.log")
-        assert not runs
-    else:
-        arguments = ['-cc.custom_ops=["none"]']
-        expected = answers_of_transformers()
-
+def test_concurrent_streams_get_the_tokens_of_transformers(tmp_path, has_stock_kernels):
+    arguments = [] if has_stock_kernels else ['-cc.custom_ops=["none"]']
     answers, runs = serve_chats(arguments, AS_INSTALLED, tmp_path / "splitfuse.log")
-    assert answers == expected
+    assert answers == answers_of_transformers()
     assert [len(tokens) for tokens, _ in answers] == [NEW_TOKENS] * len(CHATS)
 
     # Every token but each answer's last went through our kernels, in every layer.
@@ -111,6 +106,24 @@ def test_concurrent_streams_get_the_stock_tokens(tmp_path, has_stock_kernels):
     assert sum(run["tokens"] for run in runs) == NUM_LAYERS * attended
     assert max(run["requests"] for run in runs) > 1
     assert (tmp_path / "splitfuse.log").read_text().count(SERVED_BY_SPLITFUSE) == 1
+
+
+@pytest.mark.extended
+@pytest.mark.stock_kernels
+def test_the_stock_backend_gives_the_same_tokens(tmp_path):
+    answers, runs = serve_chats([], {"SPLITFUSE_VLLM": "0"}, tmp_path / "stock.log")
+    assert answers == answers_of_transformers()
+    assert not runs
+
+
+@pytest.mark.extended
+def test_the_command_line_takes_the_plugins_cache_types(tmp_path):
+    arguments = ["--kv-cache-dtype=splitfuse_k8v4", '-cc.custom_ops=["none"]']
+    answers, runs = serve_chats(arguments, AS_INSTALLED, tmp_path / "server.log")
+    assert {(run["cache"], run["values"]) for run in runs} == {("int8", "int4")}
+    # Later tokens may part at a near tie.
+    for (tokens, _), (expected, _) in zip(answers, answers_of_transformers(), strict=True):
+        assert tokens[:2] == expected[:2]
 
 
 def reinterpret(statement):
