@@ -276,6 +276,8 @@ typedef struct splitfuse_run_options {
   splitfuse_view new_values;
   splitfuse_view lse;
   splitfuse_view bias_scales;
+  splitfuse_view selected;
+  splitfuse_optional_int selected_block;
 } splitfuse_run_options;
 
 typedef struct splitfuse_plan splitfuse_plan;

@@ -91,6 +91,12 @@ struct RunOptions {
   View lse{};
   /// [q_heads]: multiplies `bias`, so that heads can share one. -inf still hides a key.
   ConstView bias_scales{};
+  /// int32 or int64, with the token axes of `q`: [tokens, kv_heads or 1, count]. A row sees a key
+  /// only if it is listed here too. Entries are positions, as along a mask, in any order, or -1 for
+  /// none; a repeat counts once. Keys that no token lists are not read.
+  ConstView selected{};
+  /// Entry i of `selected` stands for the positions from i * selected_block, this many of them.
+  int64_t selected_block = 1;
 };
 
 }  // namespace splitfuse

@@ -31,6 +31,7 @@ struct RunKeywords {
   std::optional<float> scale;
   std::optional<float> softcap;
   std::array<Array, kRunArrays.size()> arrays;
+  int64_t selected_block;
   nb::handle out;
   nb::handle lse;
   nb::handle out_dtype;
@@ -67,11 +68,12 @@ void def_with_run_arrays(std::index_sequence<kIndex...> /*arrays*/, Scope& scope
   scope.def(
       name,
       [function](Leading... leading, std::optional<float> scale, std::optional<float> softcap,
-                 const RunArrayArg<kIndex>&... arrays, const SameArray& out, const SameArray& lse,
-                 const DTypeArg& out_dtype, bool return_lse) -> SameArray {
+                 const RunArrayArg<kIndex>&... arrays, int64_t selected_block, const SameArray& out,
+                 const SameArray& lse, const DTypeArg& out_dtype, bool return_lse) -> SameArray {
         return function({scale,
                          softcap,
                          {to_array(kRunArrays[kIndex].name, arrays)...},
+                         selected_block,
                          out,
                          lse,
                          out_dtype,
@@ -79,8 +81,9 @@ void def_with_run_arrays(std::index_sequence<kIndex...> /*arrays*/, Scope& scope
                         leading...);
       },
       annotations..., "scale"_a = nb::none(), "softcap"_a = nb::none(),
-      (nb::arg(kRunArrays[kIndex].name) = nb::none())..., "out"_a = nb::none(),
-      "lse"_a = nb::none(), "out_dtype"_a = nb::none(), "return_lse"_a = false);
+      (nb::arg(kRunArrays[kIndex].name) = nb::none())..., "selected_block"_a = 1,
+      "out"_a = nb::none(), "lse"_a = nb::none(), "out_dtype"_a = nb::none(),
+      "return_lse"_a = false);
 }
 
 /// Takes (scope, name, function, annotations...), and binds function(keywords, leading...). In

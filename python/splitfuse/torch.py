@@ -125,7 +125,7 @@ _register(
         Tensor? sink_logits=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_rope=None,
         Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None,
         Tensor? bias_scales=None, str? dtype=None, str? value_dtype=None,
-        bool rotate=False, Tensor? key_center=None
+        bool rotate=False, Tensor? key_center=None, Tensor? selected=None, int selected_block=1
     ) -> (Tensor, Tensor)""",
     _attention,
     _fake_attention,

@@ -43,6 +43,7 @@ inline int64_t num_slots_of(const CacheStorage& cache) {
 struct Scratch {
   Buffer workspaces;
   Buffer partials;
+  Buffer lists;
 };
 
 /// All that a device does. Every argument has been checked, so only a lack of memory may throw.

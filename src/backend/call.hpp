@@ -33,6 +33,29 @@ struct TokenArray {
 using TokenInput = TokenArray<const std::byte>;
 using TokenOutput = TokenArray<std::byte>;
 
+/// The keys that the caller lists for each token.
+struct Selection {
+  TokenInput entries;  ///< By KV head. It may have none.
+  int64_t block = 0;   ///< Positions to an entry; 0 if there is no selection.
+
+  explicit operator bool() const { return block != 0; }
+  [[nodiscard]] int64_t count() const { return entries.dim; }
+  [[nodiscard]] bool is_per_head() const { return entries.head_stride != 0; }
+
+  /// Calls visit(entry) for each.
+  template <class Visit>
+  void for_each(TokenPlace token, int64_t kv_head, const Visit& visit) const {
+    const auto read = [&]<class Entry>(const Entry* first) {
+      const int64_t step = entries.element_stride / int64_t{sizeof(Entry)};
+      for (int64_t index = 0, end = count(); index < end; ++index) visit(first[index * step]);
+    };
+    if (count() == 0) return;
+    const std::byte* row = entries.at(token, kv_head);
+    entries.dtype == DType::kInt32 ? read(reinterpret_cast<const int32_t*>(row))
+                                   : read(reinterpret_cast<const int64_t*>(row));
+  }
+};
+
 /// The weight of a partial result: sum * e^largest. As one LSE, a huge score would swallow the sum.
 struct PartialWeight {
   float largest;
@@ -68,6 +91,7 @@ struct Call {
   TokenInput mask;
   TokenInput bias;
   TokenInput bias_scales;
+  Selection selected;
 
   TokenOutput out;
   TokenOutput lse;

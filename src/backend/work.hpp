@@ -5,11 +5,14 @@
 // A span is some tokens and the keys that they attend to together: a request and its own keys, or
 // several requests and a prefix that they share. For each KV head its rows are its tokens times the
 // query heads of the group, token by token. A work item is a box of rows, KV heads and keys.
+//
+// With `selected`, a span is one token or a few neighbours, and has a `KeyList`. The keys of the
+// span and of its items then count the entries that this list may have.
 
 #include <cstdint>
 #include <vector>
 
-#include "batch/visibility.hpp"
+#include "batch/checked_batch.hpp"
 
 namespace splitfuse::detail {
 
@@ -21,13 +24,8 @@ inline constexpr int kMaxItemRows = 512;
 /// A kernel pads each head's rows to a multiple of this, at most.
 inline constexpr int kRowPadding = 16;
 inline constexpr int kMaxTileKeys = 128;
-
-/// Where a token lies in the caller's arrays, packed or by request.
-struct TokenPlace {
-  int32_t request = 0;
-  int32_t index = 0;  ///< Within the request.
-  int32_t row = 0;    ///< Within the batch.
-};
+/// The most tokens that share one list of selected keys.
+inline constexpr int kMaxListTokens = 128;
 
 /// The partial results of a token whose keys are split: for each query head `count` in a row.
 struct Partials {
@@ -92,6 +90,7 @@ struct Work {
   int64_t num_partials = 0;
   int64_t max_item_rows = 0;  ///< Over all the heads of an item, with padding.
   int64_t total_cost = 0;
+  int64_t max_list_keys = 0;  ///< With `selected`: no span has more.
 };
 
 }  // namespace splitfuse::detail

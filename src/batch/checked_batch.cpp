@@ -92,6 +92,13 @@ void take_own_page(int64_t number, const CacheGeometry& geometry, Request& reque
   pages.push_back(geometry.packed ? 0 : static_cast<int32_t>(number));
 }
 
+int64_t count_positions(const Request& request, int64_t num_pages, int64_t page_size) {
+  const KeyOrder& keys = request.keys;
+  const int64_t slots = std::min(num_pages, limits::kMaxPages) * page_size - request.offset;
+  const int64_t runs = round_up(std::clamp<int64_t>(slots, 0, kMaxLength), keys.shard.interleave);
+  return std::max(keys.kv_len, runs * keys.shard.count + keys.kv_len - keys.cached_len);
+}
+
 }  // namespace
 
 Band Band::from(const Window& window) {
@@ -216,6 +223,8 @@ void CheckedBatch::assign(const Batch& batch, const BatchRules& rules) {
 
     max_q_len = std::max(max_q_len, q_len);
     max_kv_len = std::max(max_kv_len, kv_len);
+    request.num_positions =
+        count_positions(request, table ? table.size(1) : 1, rules.geometry.page_size);
     if (parents) read_tree(parents, number, request, nodes);
     for (int32_t index = 0; index < request.q_len; ++index) {
       request.visible = request.visible | visible(request, index);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -8,6 +9,13 @@
 #include "splitfuse/kv_cache.hpp"
 
 namespace splitfuse::detail {
+
+/// Where a token lies in the caller's arrays, packed or by request.
+struct TokenPlace {
+  int32_t request = 0;
+  int32_t index = 0;  ///< Within the request.
+  int32_t row = 0;    ///< Within the batch.
+};
 
 struct Request {
   int32_t q_len = 0;
@@ -21,6 +29,8 @@ struct Request {
   int64_t offset = 0;
   int64_t first_page = 0;
   int64_t first_node = -1;  ///< -1 unless its tokens branch.
+  /// What its page table has room for, over all shards: at least kv_len.
+  int64_t num_positions = 0;
 
   [[nodiscard]] bool branches() const { return first_node >= 0; }
 };
@@ -68,6 +78,18 @@ struct CheckedBatch {
   void assign(const Batch& batch, const BatchRules& rules);
   /// Takes the memory for any batch within the rules.
   void reserve(const BatchRules& rules);
+
+  /// Calls visit(place) for the tokens in the rows [begin, end).
+  template <class Visit>
+  void for_each_token(int64_t begin, int64_t end, const Visit& visit) const {
+    if (begin >= end) return;
+    auto request = std::ranges::upper_bound(requests, begin, {}, &Request::first_row) - 1;
+    for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
+      while (row >= request->first_row + request->q_len) ++request;
+      const auto number = static_cast<int32_t>(request - requests.begin());
+      visit(TokenPlace{number, row - request->first_row, row});
+    }
+  }
 
   /// Of a request's token.
   [[nodiscard]] int32_t position(const Request& request, int32_t index) const {

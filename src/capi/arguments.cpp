@@ -113,7 +113,9 @@ RunOptions from_c(const splitfuse_run_options* given) {
           .new_keys = from_c("new_keys", &options.new_keys),
           .new_values = from_c("new_values", &options.new_values),
           .lse = from_c("lse", &options.lse),
-          .bias_scales = from_c("bias_scales", &options.bias_scales)};
+          .bias_scales = from_c("bias_scales", &options.bias_scales),
+          .selected = from_c("selected", &options.selected),
+          .selected_block = optional_from_c("selected_block", options.selected_block).value_or(1)};
 }
 
 ConvolutionState from_c(const splitfuse_convolution_state* given) {

@@ -5,6 +5,8 @@
 #include "core/tasks.hpp"
 #include "cpu/backend.hpp"
 #include "cpu/merge_row.hpp"
+#include "cpu/padding_rows.hpp"
+#include "cpu/selected_keys.hpp"
 
 namespace splitfuse::detail {
 namespace {
@@ -24,6 +26,19 @@ int workers_for(const Work& work, const Call& call) {
 void reserve_partials(int64_t count, int64_t num_q_heads, int64_t value_dim, Scratch& scratch) {
   scratch.partials.reserve(
       checked_product("the plan's partial results", {count, num_q_heads, value_dim + 2, 4}));
+}
+
+/// Calls attend(part of the item, its list) for all heads at once, or for each that has its own.
+template <class Attend>
+void for_each_list(const Call& call, const WorkItem& item, SelectedKeys selected,
+                   const Attend& attend) {
+  WorkItem part = item;
+  if (call.selected.is_per_head()) part.num_heads = 1;
+  for (; part.first_head < item.first_head + item.num_heads; part.first_head += part.num_heads) {
+    const KeyList list = selected.list_of(call.spans[item.span], part.first_head);
+    part.keys = item.keys & KeyRange{0, list.size};
+    attend(part, list);
+  }
 }
 
 void store_lse(const Call& call, TokenPlace place, int64_t head, float lse) {
@@ -52,25 +67,10 @@ void merge_partials(const Routines& code, const Work& work, const Call& call) {
 }
 
 void clear_padding(const Call& call, const ConstView& out) {
-  const CheckedBatch& batch = *call.batch;
-  const bool by_request = out.rank == 4;
-  const int64_t per_request = by_request ? out.shape[1] : 1;
-  const int64_t num_rows = out.shape[0] * per_request;
-  if (num_rows == batch.num_tokens) return;
-  const int64_t first = by_request ? 0 : batch.num_tokens;
-  const int64_t row_bytes = call.value_dim * size_of(out.dtype);
-  run_ranges(num_rows - first, row_bytes * call.num_q_heads, [&](int64_t begin, int64_t end) {
-    for (int64_t row = first + begin; row < first + end; ++row) {
-      const TokenPlace place{static_cast<int32_t>(row / per_request),
-                             static_cast<int32_t>(row % per_request), static_cast<int32_t>(row)};
-      if (by_request && place.request < std::ssize(batch.requests) &&
-          place.index < batch.requests[place.request].q_len) {
-        continue;
-      }
-      for (int64_t head = 0; head < call.num_q_heads; ++head) {
-        std::memset(call.out.at(place, head), 0, row_bytes);
-        store_lse(call, place, head, kEmptyLse);
-      }
+  for_each_padding_row(*call.batch, out, [&](TokenPlace place) {
+    for (int64_t head = 0; head < call.num_q_heads; ++head) {
+      std::memset(call.out.at(place, head), 0, call.value_dim * size_of(out.dtype));
+      store_lse(call, place, head, kEmptyLse);
     }
   });
 }
@@ -107,6 +107,8 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
   const int64_t bytes = code.workspace_bytes(call.head_dim, call.value_dim, work.max_item_rows);
   scratch.workspaces.reserve(bytes * workers);
   reserve_partials(work.num_partials, call.num_q_heads, call.value_dim, scratch);
+  const int64_t list_bytes = SelectedKeys::scratch_bytes(call, work);
+  scratch.lists.reserve(list_bytes * std::max(workers, num_threads()));
 
   call.spans = work.spans.data();
   call.tokens = work.tokens.data();
@@ -114,8 +116,12 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
   call.partial_weights = reinterpret_cast<PartialWeight*>(
       call.partial_outs + work.num_partials * call.num_q_heads * call.value_dim);
   run_tasks(std::ssize(work.items), workers, [&](int64_t index, int worker) {
-    code.attend(call, work.items[index], work.max_item_rows,
-                scratch.workspaces.data() + worker * bytes);
+    const auto attend = [&](const WorkItem& item, const KeyList& list) {
+      code.attend(call, item, list, work.max_item_rows, scratch.workspaces.data() + worker * bytes);
+    };
+    if (!call.selected) return attend(work.items[index], {});
+    for_each_list(call, work.items[index], {call, work, scratch.lists.data() + worker * list_bytes},
+                  attend);
   });
   merge_partials(code, work, call);
   clear_padding(call, out);

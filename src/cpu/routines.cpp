@@ -12,11 +12,12 @@ int64_t workspace_bytes(int64_t head_dim, int64_t value_dim, int64_t num_rows) {
   return Workspace(head_dim, value_dim, num_rows, Kernels::scratch_words).num_bytes;
 }
 
-void attend(const Call& call, const WorkItem& item, int64_t num_rows, std::byte* workspace) {
+void attend(const Call& call, const WorkItem& item, const KeyList& list, int64_t num_rows,
+            std::byte* workspace) {
   const Workspace work(call.head_dim, call.value_dim, num_rows, Kernels::scratch_words, workspace);
   const Span& span = call.spans[item.span];
   Kernels::with(call, span, [&](auto kernel) {
-    Attention<typename decltype(kernel)::type>(call, item, work, call.rows_of(span)).run();
+    Attention<typename decltype(kernel)::type>(call, item, list, work, call.rows_of(span)).run();
   });
 }
 

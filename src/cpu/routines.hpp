@@ -3,6 +3,7 @@
 #include <span>
 
 #include "backend/call.hpp"
+#include "backend/key_list.hpp"
 #include "core/stats.hpp"
 
 namespace splitfuse::detail {
@@ -30,7 +31,8 @@ struct Routines {
   /// Of one thread, for items of up to `num_rows` rows.
   int64_t (*workspace_bytes)(int64_t head_dim, int64_t value_dim, int64_t num_rows);
   /// Attends one work item, into the output or its partials.
-  void (*attend)(const Call& call, const WorkItem& item, int64_t num_rows, std::byte* workspace);
+  void (*attend)(const Call& call, const WorkItem& item, const KeyList& list, int64_t num_rows,
+                 std::byte* workspace);
   /// The kernel that `attend` picks for a span.
   Path (*path_of)(const Call& call, const Span& span);
 

@@ -46,12 +46,9 @@ MaskedKeys scan(const Call& call, const Request& request, TokenPlace place) {
 void CpuBackend::scan_masks(const Call& call, std::span<MaskedKeys> tokens) const {
   const std::vector<Request>& requests = call.batch->requests;
   run_ranges(std::ssize(tokens), call.batch->max_kv_len, [&](int64_t begin, int64_t end) {
-    auto request = std::ranges::upper_bound(requests, begin, {}, &Request::first_row) - 1;
-    for (auto row = static_cast<int32_t>(begin); row < end; ++row) {
-      while (row >= request->first_row + request->q_len) ++request;
-      const auto number = static_cast<int32_t>(request - requests.begin());
-      tokens[row] = scan(call, *request, {number, row - request->first_row, row});
-    }
+    call.batch->for_each_token(begin, end, [&](TokenPlace place) {
+      tokens[place.row] = scan(call, requests[place.request], place);
+    });
   });
 }
 

@@ -47,6 +47,9 @@ void LayerRun::check(const StepLayout& layout, const Arguments& arguments,
   const Setup& setup = layout.setup();
   require(!options.new_keys && !options.new_values,
           "new_keys and new_values do not apply to a ParallelPlan: give them as k and v");
+  require(!options.selected,
+          "selected is not supported by a ParallelPlan: run a Plan on each rank's shard, and merge "
+          "the results");
   require_shape("q", q, "rows, q_heads, dim", {kAnySize, setup.num_q_heads, kAnySize});
   layout.require_all_rows("q", q);
   const Call call = check_run(setup.rules, layout.batch(), {q, storage_of(cache), out, options}, 0,

@@ -6,6 +6,8 @@
 #include "core/arrays.hpp"
 #include "core/float_mode.hpp"
 #include "plan/run_arrays.hpp"
+#include "plan/selected_entries.hpp"
+#include "plan/token_axes.hpp"
 
 namespace splitfuse::detail {
 namespace {
@@ -22,55 +24,6 @@ void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& g
   check("num_pages", planned.num_pages, given.num_pages);
   check("packed", planned.packed ? 1 : 0, given.packed ? 1 : 0);
 }
-
-/// The arrays that have the token axes of `q`: [tokens], or [requests, queries].
-class TokenAxes {
- public:
-  TokenAxes(const ConstView& q, const CheckedBatch& batch, int64_t num_rows) : q_(q) {
-    require_query_axes(q, num_rows);
-    require(!by_request() ||
-                (q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len),
-            "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
-            batch.requests.size(), batch.max_q_len);
-  }
-
-  [[nodiscard]] bool by_request() const { return q_.rank == 4; }
-
-  /// [token axes, heads, dim] of a float type.
-  void check(std::string_view name, const ConstView& view, int64_t heads, int64_t dim) const {
-    if (by_request()) {
-      require_shape(name, view, "requests, queries, heads, dim",
-                    {q_.shape[0], q_.shape[1], heads, dim});
-    } else {
-      require_shape(name, view, "tokens, heads, dim", {q_.shape[0], heads, dim});
-    }
-    require_float(name, view);
-    require_rows(name, view);
-  }
-
-  void check_lse(const ConstView& lse, int64_t heads) const {
-    if (by_request()) {
-      require_shape("lse", lse, "requests, queries, q_heads", {q_.shape[0], q_.shape[1], heads});
-    } else {
-      require_shape("lse", lse, "tokens, q_heads", {q_.shape[0], heads});
-    }
-    require_dtype("lse", lse, DType::kFloat32);
-  }
-
-  template <class Byte>
-  [[nodiscard]] TokenArray<Byte> array(const BasicView<Byte>& view, int64_t dim) const {
-    return {.data = view.data,
-            .dtype = view.dtype,
-            .dim = dim,
-            .row_stride = by_request() ? 0 : stride_of(view, 0),
-            .request_stride = by_request() ? stride_of(view, 0) : 0,
-            .index_stride = by_request() ? stride_of(view, 1) : 0,
-            .head_stride = stride_of(view, by_request() ? 2 : 1)};
-  }
-
- private:
-  const ConstView& q_;
-};
 
 TokenInput per_head(std::string_view name, const ConstView& view, int64_t heads) {
   if (!view) return {};
@@ -170,6 +123,25 @@ void add_score_options(const RunOptions& options, const CheckedBatch& batch, int
   }
 }
 
+void add_selection(const RunOptions& options, const TokenAxes& axes, int64_t kv_heads, Call& call) {
+  const ConstView& view = options.selected;
+  require_range("selected_block", options.selected_block, 1, limits::kMaxLength);
+  require(view || options.selected_block == 1, "selected_block is {}, but selected is not given",
+          options.selected_block);
+  if (!view) return;
+  axes.check_shape("selected", view, kAnySize, kAnySize);
+  const int64_t heads = view.shape[view.rank - 2];
+  require(heads == 1 || heads == kv_heads,
+          "selected has shape {}, but its axis {} must be 1 or the {} KV heads", view,
+          view.rank - 2, kv_heads);
+  require<TypeError>(view.dtype == DType::kInt32 || view.dtype == DType::kInt64,
+                     "selected is {}, but must be int32 or int64", view.dtype);
+  require_range("the last axis of selected", last_size(view), 0, limits::kMaxLength);
+  call.selected = {axes.array(view, last_size(view)), options.selected_block};
+  call.selected.entries.element_stride = stride_of(view, view.rank - 1);
+  check_selected_entries(call);
+}
+
 /// Threads write an output while others still read, so it must lie apart from every input.
 void check_output(std::string_view name, const ConstView& output, const ConstView& q,
                   const CacheStorage& cache, const RunOptions& options) {
@@ -236,6 +208,7 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
   }
   add_sinks(options, geometry.num_kv_heads, call);
   add_score_options(options, batch, rules.num_q_heads, call);
+  add_selection(options, axes, geometry.num_kv_heads, call);
 
   axes.check("out", out, num_q_heads, call.value_dim);
   require<TypeError>(out.dtype == q.dtype || out.dtype == DType::kFloat32,
@@ -243,7 +216,8 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
   check_output("out", out, q, cache, options);
   call.out = axes.array(out, call.value_dim);
   if (options.lse) {
-    axes.check_lse(options.lse, num_q_heads);
+    axes.check_per_head("lse", options.lse, num_q_heads);
+    require_dtype("lse", options.lse, DType::kFloat32);
     check_output("lse", options.lse, q, cache, options);
     require_apart("lse", options.lse, "out", out);
     call.lse = axes.array(options.lse, 1);

@@ -26,8 +26,10 @@ class Plan::State {
   State(const CacheGeometry& geometry, int64_t num_q_heads, const PlanOptions& options)
       : rules_(rules_for(geometry, num_q_heads, options)),
         current_{{}, Schedule(geometry, num_q_heads, options.share_prefixes)},
-        spare_(current_) {
-    if (!options.max_requests || !options.max_tokens || !options.max_kv_len) return;
+        spare_(current_),
+        selected_(current_.schedule),
+        has_capacity_(options.max_requests && options.max_tokens && options.max_kv_len) {
+    if (!has_capacity_) return;
     masked_.reserve(rules_.max_tokens);
     for (PlannedStep* step : {&current_, &spare_}) {
       step->batch.reserve(rules_);
@@ -50,6 +52,7 @@ class Plan::State {
     const CacheStorage& pages = storage_of(cache);
     Call call = checked({q, pages, out, options});
     call.start = std::chrono::steady_clock::now();
+    if (call.selected) return pages.backend->attend(call, schedule_selected(call), out, scratch_);
     if (!call.mask && !call.bias)
       return pages.backend->attend(call, current_.schedule, out, scratch_);
 
@@ -72,9 +75,24 @@ class Plan::State {
   }
 
  private:
+  /// Masks are not scanned, which would take time by the length. Only the first such run takes
+  /// memory for the plan's capacity, since most plans never need it.
+  const Work& schedule_selected(const Call& call) {
+    if (has_capacity_) selected_.reserve_selected(rules_);
+    selected_.assign_selected(
+        current_.batch, num_threads(),
+        {.keys_per_token =
+             std::min(call.selected.count() * call.selected.block, limits::kMaxLength),
+         .max_kv_len = has_capacity_ ? rules_.max_kv_len : current_.batch.max_kv_len,
+         .needs_masks = call.mask || call.bias});
+    return selected_;
+  }
+
   BatchRules rules_;
   PlannedStep current_;
   PlannedStep spare_;
+  Schedule selected_;
+  bool has_capacity_;
   std::vector<MaskedKeys> masked_;
   Scratch scratch_;
   Turns mutex_;  ///< Calls on one plan take turns: they share its scratch.

@@ -32,6 +32,7 @@ inline constexpr std::array kRunArrays{
     RunArray{"q_rope", &RunOptions::q_rope, RunArray::kPerRow},
     RunArray{"new_keys", &RunOptions::new_keys, RunArray::kPerRow},
     RunArray{"new_values", &RunOptions::new_values, RunArray::kPerRow},
+    RunArray{"selected", &RunOptions::selected, RunArray::kPerRow},
 };
 
 }  // namespace splitfuse::detail

@@ -8,11 +8,7 @@
 namespace splitfuse::detail {
 namespace {
 
-/// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
-constexpr int64_t kItemsPerRequest = 512;
 constexpr int64_t kMinSplitKeys = 512;
-/// Reading a key from memory takes about as long as multiplying it with this many rows.
-constexpr int64_t kRowsPerRead = 16;
 /// Loading a row's query and storing its result take about as long as this many keys.
 constexpr int64_t kKeysPerRow = 16;
 
@@ -45,9 +41,13 @@ Schedule::Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool shar
 void Schedule::assign(const CheckedBatch& batch, int num_threads,
                       std::span<const MaskedKeys> masked) {
   masked_ = masked;
+  has_lists_ = false;
   add_spans(batch);
   add_tokens(batch);
+  add_all_items(num_threads);
+}
 
+void Schedule::add_all_items(int num_threads) {
   double estimate = 0;
   for (const Span& span : spans) {
     estimate += static_cast<double>(num_kv_heads_) *
@@ -93,9 +93,11 @@ void Schedule::add_spans(const CheckedBatch& batch) {
 }
 
 /// Returns the number of its splits.
-int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared) {
+int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared,
+                           int64_t spans_in_request) {
   const int64_t rows = num_tokens * group_;
-  const int64_t wanted = kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep));
+  const int64_t wanted =
+      kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep) * spans_in_request);
   const int64_t most = keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_);
   const int64_t length = std::max(keys.size(), 1);
   const int64_t split_keys =
@@ -155,9 +157,11 @@ void Schedule::add_members(const CheckedBatch& batch, int32_t number, const Span
 /// For one KV head, in multiply-adds.
 int64_t Schedule::cost_of(const Span& span, int64_t first_row, int64_t num_rows,
                           KeyRange keys) const {
-  const KeyRange first = tokens[span.first_token + first_row / group_].visible & keys;
-  const KeyRange last =
-      tokens[span.first_token + (first_row + num_rows - 1) / group_].visible & keys;
+  const auto seen_by = [&](int64_t row) {
+    return has_lists_ ? keys : tokens[span.first_token + row / group_].visible & keys;
+  };
+  const KeyRange first = seen_by(first_row);
+  const KeyRange last = seen_by(first_row + num_rows - 1);
   const int64_t keys_per_row = (int64_t{first.size()} + last.size()) / 2 + kKeysPerRow;
   return (num_rows * keys_per_row + kRowsPerRead * (first | last).size()) * width_;
 }

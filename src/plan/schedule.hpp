@@ -22,7 +22,22 @@ class Schedule : public Work {
   /// Takes the memory for any batch within the rules, and returns the most partials that one needs.
   int64_t reserve(const BatchRules& rules);
 
+  /// What a run with `selected` adds to its batch.
+  struct Listing {
+    int64_t keys_per_token;  ///< At most.
+    int64_t max_kv_len;      ///< Of any batch that should find its memory ready.
+    bool needs_masks;
+  };
+  /// The same two for such a run. It shares no prefixes, and needs no more partials.
+  void assign_selected(const CheckedBatch& batch, int num_threads, const Listing& listing);
+  void reserve_selected(const BatchRules& rules);
+
  private:
+  /// Keys are cut until a request alone could make this many items: a few for each of 192 cores.
+  static constexpr int64_t kItemsPerRequest = 512;
+  /// Reading a key from memory takes about as long as multiplying it with this many rows.
+  static constexpr int64_t kRowsPerRead = 16;
+
   /// How a request's keys are spread over spans.
   struct Share {
     int32_t own_from = 0;
@@ -32,9 +47,13 @@ class Schedule : public Work {
   };
 
   void add_spans(const CheckedBatch& batch);
-  int32_t add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared);
+  int32_t add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared,
+                   int64_t spans_in_request = 1);
+  void add_listed_span(const Request& request, int64_t first_token, int64_t num_tokens,
+                       int64_t max_keys);
   void add_tokens(const CheckedBatch& batch);
   void add_members(const CheckedBatch& batch, int32_t number, const Span& span);
+  void add_all_items(int num_threads);
   void add_items(int32_t number, int64_t target_cost);
   [[nodiscard]] int64_t cost_of(const Span& span, int64_t first_row, int64_t num_rows,
                                 KeyRange keys) const;
@@ -44,6 +63,7 @@ class Schedule : public Work {
   int64_t group_;
   int64_t width_;  ///< head_dim + value_dim
   bool share_prefixes_;
+  bool has_lists_ = false;
   SharedPrefixes prefixes_;
   std::vector<Share> shares_;
   std::span<const MaskedKeys> masked_;  ///< During `assign`.

@@ -121,6 +121,7 @@ TEST_F(CApi, PassesOnEveryRunOption) {
   const auto logits = floats({4}, 7), bias = floats({5, 9}, 8), scales = floats({4}, 9);
   const auto new_keys = floats({5, 2, 32}, 10), new_values = floats({5, 2, 32}, 11);
   const auto lse = floats({5, 4}), cpp_lse = floats({5, 4});
+  const Both<int64_t> selected{{5, 1, 2}, {1, 3, 3, -1, 4, 2, 0, 2, 2, 1}};
   const bool visible[] = {true, false, true, true, false, true, true, true, true};
   const int64_t mask_shape[] = {1, 9};
   auto plan = defaults<splitfuse_plan_options>();
@@ -139,7 +140,9 @@ TEST_F(CApi, PassesOnEveryRunOption) {
       .new_keys = new_keys.c,
       .new_values = new_values.c,
       .lse = lse.c,
-      .bias_scales = scales.c};
+      .bias_scales = scales.c,
+      .selected = selected.c,
+      .selected_block = SPLITFUSE_SOME(2)};
   EXPECT_OK(attend(&plan, &run));
   EXPECT_EQ(out_.values, expected({.window = 5}, {.scale = 0.3F,
                                                   .softcap = 2.0F,
@@ -152,7 +155,9 @@ TEST_F(CApi, PassesOnEveryRunOption) {
                                                   .new_keys = new_keys.cpp,
                                                   .new_values = new_values.cpp,
                                                   .lse = cpp_lse.cpp,
-                                                  .bias_scales = scales.cpp}));
+                                                  .bias_scales = scales.cpp,
+                                                  .selected = selected.cpp,
+                                                  .selected_block = 2}));
   EXPECT_EQ(lse.values, cpp_lse.values);
 }
 

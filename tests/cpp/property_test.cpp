@@ -1,5 +1,6 @@
 // The three promises (accuracy, hidden keys, invariance) on cases with every option drawn at once.
 
+#include <array>
 #include <cmath>
 
 #include "support/case.hpp"
@@ -10,18 +11,29 @@ namespace {
 
 using Rows = std::vector<std::vector<uint64_t>>;
 
-/// The parameter says whether caches are drawn from all formats, or only from plain arrays.
-class Property : public ::testing::TestWithParam<bool> {
+/// Whether caches are plain arrays or of any format, or either with `selected`.
+enum class Drawn : uint8_t { kPlainArrays, kAnyFormat, kSelectedKeys };
+
+class Property : public ::testing::TestWithParam<Drawn> {
  protected:
   static Recipe draw(Random& random, int64_t budget) {
-    Recipe recipe = draw_recipe(random, GetParam() ? budget / 3 : budget);
-    if (GetParam()) draw_formats(recipe, Random(random.bits()));
+    const bool selects = GetParam() == Drawn::kSelectedKeys;
+    const bool any_format = selects ? random.one_in(4) : GetParam() == Drawn::kAnyFormat;
+    Recipe recipe = draw_recipe(random, any_format ? budget / 3 : budget);
+    if (any_format) draw_formats(recipe, Random(random.bits()));
+    if (selects) draw_selection(recipe, Random(random.bits()));
     return recipe;
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Property, ::testing::Bool(),
-                         [](const auto& test) { return test.param ? "AnyFormat" : "PlainArrays"; });
+std::string name_of(const ::testing::TestParamInfo<Drawn>& test) {
+  return std::array{"PlainArrays", "AnyFormat", "SelectedKeys"}[test.index];
+}
+
+INSTANTIATE_TEST_SUITE_P(, Property,
+                         ::testing::Values(Drawn::kPlainArrays, Drawn::kAnyFormat,
+                                           Drawn::kSelectedKeys),
+                         name_of);
 
 TEST_P(Property, EveryOptionMeetsTheAccuracyPromise) {
   for_each_seed(400, [](uint64_t seed) {

@@ -19,13 +19,15 @@ SPLITFUSE_TARGET_BEGIN
 template <Kernel K>
 class Attention {
  public:
-  Attention(const Call& call, const WorkItem& item, const Workspace& work, int64_t span_rows)
+  Attention(const Call& call, const WorkItem& item, const KeyList& list, const Workspace& work,
+            int64_t span_rows)
       : call_(call),
         item_(item),
+        list_(list),
         work_(work),
         kernel_(call, work, span_rows),
-        rows_(call, item),
-        rules_(call, item, rows_),
+        rows_(call, item, list),
+        rules_(call, item, list, rows_),
         long_sums_(call, item, work, kernel_.tile_keys()),
         converted_(call, work),
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
@@ -34,11 +36,11 @@ class Attention {
   void run() {
     // Prefetching is spread over all blocks, so with several the first would wait for its values.
     const bool reads_values_late = K::kReadsValuesLate && blocks_per_head_ == 1;
-    const TileWalk whole(call_, item_, item_.keys, kernel_.tile_keys());
+    const TileWalk whole(call_, item_, list_, item_.keys, kernel_.tile_keys());
     prefetcher_.start(whole.opening(reads_values_late), 1)
         .advance(1);  // Arrives as the queries load.
     start_blocks();
-    const TileWalk walk(call_, item_, seen_by_any_, kernel_.tile_keys());
+    const TileWalk walk(call_, item_, list_, seen_by_any_, kernel_.tile_keys());
     KeyTile tile;
     for (Region current = walk.first(); !current.keys.empty();) {
       const Region next = walk.after(current);
@@ -137,6 +139,7 @@ class Attention {
 
   const Call& call_;
   const WorkItem& item_;
+  const KeyList& list_;
   const Workspace& work_;
   K kernel_;
   ItemRows rows_;

@@ -63,6 +63,7 @@ struct Block {
   Ints lo[kMaxVectors];
   Ints hi[kMaxVectors];
   Ints position[kMaxVectors];
+  Ints token_bit[kMaxVectors];  ///< In the words of `wanted_by`.
   Floats slope[kMaxVectors];
   Floats bias_scale[kMaxVectors];
   /// What a key centre takes from each of a row's scores. Only a soft cap and the LSE need it back.
@@ -70,9 +71,11 @@ struct Block {
 
   KeyRange seen_by_any;
   KeyRange seen_by_all;
-  bool needs_masks;  ///< Whether any row does, within its range.
-  Seen seen;         ///< Of this tile.
-  bool is_masked;    ///< Whether more than the rows' ranges may hide its keys.
+  const int32_t* wanted_by;  ///< The block's row of the `KeyList`'s, or null.
+  int32_t token_bits;        ///< Of all its rows.
+  bool needs_masks;          ///< Whether any row does, within its range.
+  Seen seen;                 ///< Of this tile.
+  bool is_masked;            ///< Whether more than the rows' ranges may hide its keys.
   int64_t first_row;
   int32_t num_rows;
   int32_t width;

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "backend/call.hpp"
+#include "backend/key_list.hpp"
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "core/buffer.hpp"
@@ -38,8 +39,8 @@ struct KeyWords {
 
 class ItemRows {
  public:
-  ItemRows(const Call& call, const WorkItem& item)
-      : call_(call), item_(item), span_(call.spans[item.span]) {}
+  ItemRows(const Call& call, const WorkItem& item, const KeyList& list)
+      : call_(call), item_(item), list_(list), span_(call.spans[item.span]) {}
 
   /// Calls visit(row in the block, token, query head) for each of the block's rows.
   template <class Visit>
@@ -72,7 +73,8 @@ class ItemRows {
   void start(Block& block) const {
     SPLITFUSE_UNROLL
     for (int vector = 0; vector < Block::kMaxVectors; ++vector) {
-      block.lo[vector] = block.hi[vector] = block.position[vector] = Ints{};
+      block.lo[vector] = block.hi[vector] = block.position[vector] = block.token_bit[vector] =
+          Ints{};
       block.slope[vector] = block.max[vector] = block.sum[vector] = Floats{};
       block.bias_scale[vector] = splat(1.0F);
       block.center_score[vector] = splat(-0.0F);
@@ -80,19 +82,30 @@ class ItemRows {
     block.knows_tile_max = block.needs_masks = false;
     block.seen_by_any = {};
     block.seen_by_all = {0, INT32_MAX};
+    block.wanted_by = nullptr;
+    block.token_bits = 0;
     const Ints lane_rows = counting<1>(LaneIndices{}) & (block.width - 1);
     for_each(block, [&](int row, const Token& token, int head) {
-      block.seen_by_any = block.seen_by_any | token.visible;
-      block.seen_by_all = block.seen_by_all & token.visible;
+      const KeyRange visible = list_.entries_of(token.visible);
+      block.seen_by_any = block.seen_by_any | visible;
+      block.seen_by_all = block.seen_by_all & visible;
       block.needs_masks |= token.needs_masks;
       const int vector = row / kLanes;
       const Ints is_row = lane_rows == row % kLanes;
       const float slope = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
-      block.lo[vector] = is_row ? splat(token.visible.lo) : block.lo[vector];
-      block.hi[vector] = is_row ? splat(token.visible.hi) : block.hi[vector];
+      block.lo[vector] = is_row ? splat(visible.lo) : block.lo[vector];
+      block.hi[vector] = is_row ? splat(visible.hi) : block.hi[vector];
       block.position[vector] = is_row ? splat(token.position) : block.position[vector];
       block.slope[vector] = is_row ? splat(slope) : block.slope[vector];
       block.max[vector] = is_row ? splat(-kInfinity) : block.max[vector];
+      if (list_.wanted_by != nullptr) {
+        // Blocks start at multiples of their width, so the tokens of one lie in one word.
+        const int64_t number = &token - (call_.tokens + span_.first_token);
+        const int32_t bit = 1 << number % KeyList::kTokensPerWord;
+        block.wanted_by = list_.wanted_by + number / KeyList::kTokensPerWord * list_.wanted_stride;
+        block.token_bits |= bit;
+        block.token_bit[vector] = is_row ? splat(bit) : block.token_bit[vector];
+      }
       if (call_.bias_scales) {
         const float scale = load_float(call_.bias_scales.at({}, head), call_.bias_scales.dtype);
         block.bias_scale[vector] = is_row ? splat(scale) : block.bias_scale[vector];
@@ -209,6 +222,7 @@ class ItemRows {
 
   const Call& call_;
   const WorkItem& item_;
+  const KeyList& list_;
   const Span& span_;
 };
 

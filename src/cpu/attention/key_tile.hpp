@@ -3,6 +3,7 @@
 // Finds the rows of a tile of keys in their pages.
 
 #include <algorithm>
+#include <bit>
 
 #include "backend/work.hpp"
 #include "batch/visibility.hpp"
@@ -31,13 +32,15 @@ SPLITFUSE_INLINE void list_addresses(const std::byte* first, uintptr_t stride, i
   }
 }
 
-/// Consecutive keys from one source. Key j lies in slot `offset + j` of the pages listed.
+/// Keys from one source. Key j lies in slot `offset + j` of the pages listed.
 struct Segment {
   const KeySource* source = nullptr;
   const int32_t* pages = nullptr;
   int64_t first_page = 0;
   int64_t page_size = INT32_MAX;
   int64_t offset = 0;
+  /// Unless this is null, `keys` counts its entries, and those are the keys.
+  const int32_t* list = nullptr;
   KeyRange keys{};
   /// Then `keys` counts sinks, which have no position and are never hidden.
   bool is_sinks = false;
@@ -52,9 +55,10 @@ struct Region {
   [[nodiscard]] const KeySource& source() const { return *segment->source; }
   [[nodiscard]] int size() const { return keys.hi - keys.lo; }
 
-  /// Calls visit(page, first row, index in the region, count) for the keys in each page.
+  /// Calls visit(page, first row, index in the region, count) for each run of keys in a page.
   template <class Visit>
   SPLITFUSE_INLINE void for_each_run(const Visit& visit) const {
+    if (segment->list != nullptr) return for_each_listed_run(visit);
     const int64_t page_size = segment->page_size;
     const int64_t slot = segment->offset + keys.lo;
     int64_t column = segment->first_page + slot / page_size;
@@ -62,6 +66,26 @@ struct Region {
     for (int index = 0, end = size(); index < end; row = 0) {
       const auto count = static_cast<int>(std::min<int64_t>(end - index, page_size - row));
       visit(segment->pages[column++], row, index, count);
+      index += count;
+    }
+  }
+
+ private:
+  /// Not inlined, so that consecutive keys keep their short code.
+  template <class Visit>
+  [[gnu::noinline, gnu::flatten]] void for_each_listed_run(const Visit& visit) const {
+    const int32_t* list = segment->list + keys.lo;
+    const int64_t page_size = segment->page_size;
+    const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
+    const bool can_shift = page_size >> shift == 1;
+    for (int index = 0, end = size(); index < end;) {
+      const int64_t slot = segment->offset + list[index];
+      const int64_t column = can_shift ? slot >> shift : slot / page_size;
+      const int64_t row = slot - column * page_size;
+      const int64_t most = std::min<int64_t>(end - index, page_size - row);
+      int count = 1;
+      while (count < most && list[index + count] == list[index] + count) ++count;
+      visit(segment->pages[segment->first_page + column], row, index, count);
       index += count;
     }
   }

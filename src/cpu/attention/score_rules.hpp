@@ -16,13 +16,14 @@ SPLITFUSE_TARGET_BEGIN
 /// Scores are powers of 2 here, and a hidden key's is -inf whatever its product was.
 class ScoreRules {
  public:
-  ScoreRules(const Call& call, const WorkItem& item, const ItemRows& rows)
+  ScoreRules(const Call& call, const WorkItem& item, const KeyList& list, const ItemRows& rows)
       : call_(call),
+        list_(list),
         rows_(rows),
         request_(call.batch->requests[call.spans[item.span].request]),
-        masks_(call, rows, request_.keys),
+        masks_(call, rows, request_.keys, list),
         first_draft_(request_.branches() && !call.spans[item.span].is_shared
-                         ? request_.keys.count_below(request_.q_start)
+                         ? list.count_below(request_.keys.count_below(request_.q_start))
                          : INT32_MAX) {}
 
   /// Sets what the block sees of a tile. This is the one list of what may hide a key.
@@ -34,6 +35,10 @@ class ScoreRules {
     block.seen = in_range.empty()    ? Seen::kHidden
                  : block.needs_masks ? masks_.classify(block, in_range)
                                      : Seen::kPlain;
+    if (block.wanted_by != nullptr && block.seen != Seen::kHidden) {
+      const Seen wanted = classify_wanted(block, in_range);
+      if (wanted != Seen::kPlain) block.seen = wanted;
+    }
     if (block.seen == Seen::kHidden) return;
     block.is_masked = block.seen == Seen::kMixed || has_drafts(tile);
     if (block.is_masked || !block.seen_by_all.contains(tile.keys)) block.seen = Seen::kMixed;
@@ -43,10 +48,10 @@ class ScoreRules {
   void prepare(const KeyTile& tile) {
     if (tile.segment->is_sinks || !(has_drafts(tile) || call_.alibi_slopes)) return;
     for (int key = 0; key < tile.size(); ++key) {
-      const int32_t local = tile.keys.lo + key;
-      stored_at_[key] = static_cast<int32_t>(request_.keys.position(local));
+      const int32_t entry = tile.keys.lo + key;
+      stored_at_[key] = static_cast<int32_t>(request_.keys.position(list_.key_at(entry)));
       positions_[key] =
-          local < first_draft_ ? stored_at_[key] : request_.q_start + draft_at(key).depth;
+          entry < first_draft_ ? stored_at_[key] : request_.q_start + draft_at(key).depth;
     }
     std::fill_n(positions_ + tile.size(), tile.padded_size() - tile.size() + kLanes, 0);
   }
@@ -63,6 +68,8 @@ class ScoreRules {
     if (applies(call_.alibi_slopes && !tile.segment->is_sinks)) add_alibi<S>(block, keys, scores);
     if (applies(block.seen == Seen::kMixed)) {
       if (block.is_masked && block.needs_masks) masks_.apply<S>(block, tile, real, scores);
+      if (block.is_masked && block.wanted_by != nullptr)
+        hide_unwanted<S>(block, tile, keys, scores);
       if (has_drafts(tile)) hide_other_branches(block, tile, real, scores);
       if (!block.seen_by_all.contains(tile.keys)) hide_out_of_range<S>(block, tile, keys, scores);
     }
@@ -111,6 +118,27 @@ class ScoreRules {
     });
   }
 
+  [[gnu::noinline]] static Seen classify_wanted(const Block& block, KeyRange entries) {
+    int32_t any = 0;
+    int32_t all = block.token_bits;
+    for (int32_t entry = entries.lo; entry < entries.hi; ++entry) {
+      any |= block.wanted_by[entry];
+      all &= block.wanted_by[entry];
+    }
+    if ((any & block.token_bits) == 0) return Seen::kHidden;
+    return all == block.token_bits ? Seen::kPlain : Seen::kMixed;
+  }
+
+  template <class S>
+  [[gnu::noinline]] static void hide_unwanted(const Block& block, const KeyTile& tile,
+                                              KeyRange keys, float* scores) {
+    const int32_t* wanted_by = block.wanted_by + tile.keys.lo;
+    S::transform(scores, keys, [&](Floats score, int key, int vector) {
+      return (S::by_key(wanted_by + key) & block.token_bit[vector]) != 0 ? score
+                                                                         : splat(-kInfinity);
+    });
+  }
+
   void hide_other_branches(const Block& block, const KeyTile& tile, KeyRange keys,
                            float* scores) const {
     keys.lo = std::max(keys.lo, first_draft_ - tile.keys.lo);
@@ -124,10 +152,11 @@ class ScoreRules {
   }
 
   const Call& call_;
+  const KeyList& list_;
   const ItemRows& rows_;
   const Request& request_;
   TileMasks masks_;
-  int32_t first_draft_;  ///< The local index of the first key in a tree.
+  int32_t first_draft_;  ///< The entry of the first key in a tree.
   /// A draft is stored by its index, but its position follows from its depth.
   int32_t stored_at_[kMaxTileKeys];
   int32_t positions_[kMaxTileKeys + kLanes];

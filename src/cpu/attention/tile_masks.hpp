@@ -31,13 +31,14 @@ SPLITFUSE_INLINE void interleave(Floats (&rows)[Count]) {
 
 class TileMasks {
  public:
-  TileMasks(const Call& call, const ItemRows& rows, const KeyOrder& order)
-      : call_(call), rows_(rows), order_(order) {}
+  TileMasks(const Call& call, const ItemRows& rows, const KeyOrder& order, const KeyList& list)
+      : call_(call), rows_(rows), order_(order), list_(list) {}
 
   /// By the mask and the bias alone.
   [[nodiscard, gnu::noinline]] Seen classify(const Block& block, KeyRange keys) const {
-    const int64_t begin = order_.position(keys.lo);
-    const int64_t end = order_.position(keys.hi - 1) + 1;
+    if (!list_.is_run(keys)) return Seen::kMixed;  // The keys between them could be very many.
+    const int64_t begin = position_of(keys.lo);
+    const int64_t end = position_of(keys.hi - 1) + 1;
     const auto all_match = [&](const TokenInput& array, Pattern pattern) {
       const std::byte* last = nullptr;
       bool do_match = true;
@@ -77,6 +78,10 @@ class TileMasks {
   }
 
  private:
+  [[nodiscard]] int64_t position_of(int32_t entry) const {
+    return order_.position(list_.key_at(entry));
+  }
+
   SPLITFUSE_INLINE static Floats to_base_2(Floats x) {
     const Floats shift = as<Floats>((as<Bits>(x) & 0x80000000) | as<Bits>(splat(kShiftBeyond)));
     return abs(x) <= kLargestScaled ? x * kLog2E : x + shift;
@@ -113,14 +118,16 @@ class TileMasks {
                               KeyRange keys, Floats* elements) const {
     with_decoder(array.dtype == DType::kBool ? DType::kInt8 : array.dtype, [&](auto decode) {
       using Element = typename decltype(decode)::Element;
-      if (order_.shard.count == 1 && array.element_stride == sizeof(Element)) {
+      if (order_.shard.count == 1 && array.element_stride == sizeof(Element) &&
+          list_.is_run(keys)) {
+        const int32_t first = list_.key_at(keys.lo);
         for (int row = 0; row < num_rows; ++row)
-          elements[row] = decode(rows[row], keys.lo, keys.hi);
+          elements[row] = decode(rows[row], first, first + keys.size());
         return;
       }
       int64_t offsets[kLanes];
       for (int key = 0; key < keys.size(); ++key)
-        offsets[key] = order_.position(keys.lo + key) * array.element_stride;
+        offsets[key] = position_of(keys.lo + key) * array.element_stride;
       for (int row = 0; row < num_rows; ++row) {
         Element gathered[kLanes] = {};
         for (int key = 0; key < keys.size(); ++key)
@@ -133,6 +140,7 @@ class TileMasks {
   const Call& call_;
   const ItemRows& rows_;
   const KeyOrder& order_;
+  const KeyList& list_;
 };
 
 SPLITFUSE_TARGET_END

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "backend/call.hpp"
+#include "backend/key_list.hpp"
 #include "backend/work.hpp"
 #include "cpu/attention/key_tile.hpp"
 #include "cpu/attention/prefetcher.hpp"
@@ -17,12 +18,14 @@ SPLITFUSE_TARGET_BEGIN
 class TileWalk {
  public:
   /// Leaves out the tiles that lie outside `needed`.
-  TileWalk(const Call& call, const WorkItem& item, KeyRange needed, int tile_keys)
+  TileWalk(const Call& call, const WorkItem& item, const KeyList& list, KeyRange needed,
+           int tile_keys)
       : item_(item), tile_keys_(tile_keys), turn_keys_(turn_keys_for(call, tile_keys)) {
     static constexpr int32_t kPageZero = 0;
     const Span& span = call.spans[item.span];
     const Request& request = call.batch->requests[span.request];
     const int32_t num_cached = request.keys.num_cached();
+    const int32_t first_new = list.count_below(num_cached);
     const KeyRange sinks{0, item.key_split == 0 && !span.is_shared ? call.num_sinks : 0};
     add({.source = &call.sinks, .pages = &kPageZero, .keys = sinks, .is_sinks = true}, sinks);
     add({.source = &call.cache,
@@ -30,12 +33,14 @@ class TileWalk {
          .first_page = request.first_page,
          .page_size = call.page_size,
          .offset = request.offset,
-         .keys = item.keys & KeyRange{0, num_cached}},
+         .list = list.keys,
+         .keys = item.keys & KeyRange{0, first_new}},
         needed);
     add({.source = &call.new_kv,
          .pages = call.new_kv_by_request ? &span.request : &kPageZero,
          .offset = (call.new_kv_by_request ? 0 : request.first_row) - num_cached,
-         .keys = item.keys & KeyRange{num_cached, INT32_MAX}},
+         .list = list.keys,
+         .keys = item.keys & KeyRange{first_new, INT32_MAX}},
         needed);
   }
   TileWalk(const TileWalk&) = delete;

@@ -75,6 +75,7 @@ TEST(RankFailures, BadInputOnOneRankStopsAllBeforeAnyWrite) {
     EXPECT_TRUE(stops(run(rows, rows, {.sink_keys = rows}), "sink_values"));
     EXPECT_TRUE(stops(run(rows, rows, {.mask = mask}), "the 6 tokens of the whole batch"));
     EXPECT_TRUE(stops(run(rows, rows, {.new_keys = rows}), "new_keys"));
+    EXPECT_TRUE(stops(run(rows, rows, {.selected = rows}), "selected is not supported"));
     EXPECT_TRUE(stops(
         [&] {
           plan.gather(rows, out, indices({0, is_bad ? 6 : 5}));

@@ -5,6 +5,7 @@ add_library(splitfuse_test_support STATIC
   call.cpp
   case.cpp
   case_cache.cpp
+  case_selection.cpp
   formats.cpp
   lopsided.cpp
   oracle.cpp
@@ -16,5 +17,5 @@ target_link_libraries(splitfuse_test_support PUBLIC splitfuse::splitfuse GTest::
 target_compile_options(splitfuse_test_support PRIVATE -O2)
 # Instrumented, building and checking a case would take far longer than the library does.
 set_source_files_properties(array.cpp call.cpp case.cpp case_cache.cpp lopsided.cpp oracle.cpp
-  formats.cpp recipe.cpp
+  case_selection.cpp formats.cpp recipe.cpp
   PROPERTIES COMPILE_OPTIONS -fno-sanitize=all)

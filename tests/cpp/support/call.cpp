@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "support/array.hpp"
 
@@ -100,7 +101,12 @@ class Request {
       options.key_positions.push_back(is_draft(place) ? queries_.positions[place - first_new_]
                                                       : place);
     }
+    const std::vector<std::set<int64_t>> selected = selected_blocks(k.heads);
     options.bias = [&](int64_t query, int64_t head, int64_t key) {
+      const int64_t list = query * k.heads + head / (q.heads / k.heads);
+      if (call_.run.selected && !selected[list].contains(places[key] / call_.run.selected_block)) {
+        return -kInf;
+      }
       return bias(query, head, places[key]);
     };
     return test::attend(q.slice(first_row(), first_row() + q_len_), k, v, options);
@@ -118,6 +124,22 @@ class Request {
 
   [[nodiscard]] Tensor own_rows(const ConstView& view) const {
     return Tensor(view).slice(first_row(), first_row() + q_len_);
+  }
+
+  /// By token and KV head.
+  [[nodiscard]] std::vector<std::set<int64_t>> selected_blocks(int64_t kv_heads) const {
+    const ConstView& view = call_.run.selected;
+    std::vector<std::set<int64_t>> blocks(view ? q_len_ * kv_heads : 0);
+    for (int64_t list = 0; list < std::ssize(blocks); ++list) {
+      const int64_t token = list / kv_heads;
+      const int64_t head = list % view.shape[view.rank - 2];
+      for (int64_t at = 0; at < view.shape[view.rank - 1]; ++at) {
+        blocks[list].insert(get_integer(view, view.rank == 4
+                                                  ? Index{index_, token, head, at}
+                                                  : Index{first_token_ + token, head, at}));
+      }
+    }
+    return blocks;
   }
 
   void read_cached(int64_t key, Tensor& k, Tensor& v) const {

@@ -43,6 +43,7 @@ Case::Case(const Recipe& from)
   make_cache();
   make_token_arrays();
   make_options();
+  if (recipe.num_selected) make_selection();
 }
 
 KVCache Case::cache() const { return owned_ ? *owned_ : KVCache::wrap(keys, values, wrap); }

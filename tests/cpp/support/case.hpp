@@ -11,7 +11,8 @@
 namespace splitfuse::test {
 
 /// The arrays of a recipe, as hostile as the API allows: pages are shuffled, table entries without
-/// a visible key hold garbage, and every unused slot, padding row and gap holds NaN.
+/// a visible key hold garbage, and every unused slot, padding row, gap and key that
+/// no token selects holds NaN.
 class Case : public Call {
  public:
   explicit Case(const Recipe& from);
@@ -52,9 +53,16 @@ class Case : public Call {
   void make_cache();
   void make_token_arrays();
   void make_options();
+  void make_selection();
   KVCache make_owned_cache();
   void move_into_owned_cache(int64_t first_slot, int64_t count) const;
 
+  /// A token's entries of `selected`.
+  [[nodiscard]] std::vector<int64_t> draw_entries(int64_t request, int64_t token,
+                                                  int64_t head) const;
+  [[nodiscard]] int64_t num_selected_heads() const;
+  /// By place in the request: whether any token lists the key for this KV head.
+  [[nodiscard]] std::vector<bool> listed_keys(int64_t request, int64_t head) const;
   [[nodiscard]] std::vector<bool> visible_keys(int64_t request) const;
   [[nodiscard]] int64_t num_cached_keys(const Recipe::Request& request) const;
   [[nodiscard]] Index token_index(int64_t request, int64_t token, int64_t head,

@@ -186,9 +186,11 @@ void Case::make_cache() {
 
   for (int64_t index = 0; index < std::ssize(recipe.requests); ++index) {
     const uint64_t seed = recipe.requests[index].seed;
-    for (int64_t key = 0; key < std::ssize(slots_[index]); ++key) {
-      const Slot slot = slots_[index][key];
-      for (int64_t head = 0; head < recipe.num_kv_heads && slot.page != -1; ++head) {
+    for (int64_t head = 0; head < recipe.num_kv_heads; ++head) {
+      const std::vector<bool> listed = listed_keys(index, head);
+      for (int64_t key = 0; key < std::ssize(slots_[index]); ++key) {
+        const Slot slot = slots_[index][key];
+        if (slot.page == -1 || !listed[recipe.shard.position(key)]) continue;
         store(slot, head, false, draw_row(recipe, Role::kKey, seed, key, head));
         if (recipe.values_in_keys) continue;
         store(slot, head, true, draw_row(recipe, Role::kValue, seed, key, head));

@@ -213,6 +213,15 @@ void draw_formats(Recipe& recipe, Random random) {
   recipe.value_dim = formats.values.whole_blocks(recipe.value_dim);
 }
 
+void draw_selection(Recipe& recipe, Random random) {
+  int64_t longest = 1;
+  for (const Recipe::Request& request : recipe.requests)
+    longest = std::max(longest, request.kv_len);
+  recipe.selected_block = random.pick({1, 1, 1, 2, 7, 16, 128});
+  const int64_t keys = longest / random.pick({1, 1, 2, 5, 30}) + 3;
+  recipe.num_selected = random.one_in(40) ? 0 : keys / recipe.selected_block + 1;
+}
+
 std::string describe(const Recipe& recipe) {
   std::ostringstream text;
   const auto show = [&](const char* name, auto value) {
@@ -237,6 +246,9 @@ std::string describe(const Recipe& recipe) {
   SHOW(capacity), SHOW(alibi), SHOW(num_sinks), SHOW(sink_logits), SHOW(mask_axes);
   SHOW(bias_axes), SHOW(threads), SHOW(causal), SHOW(causal_per_request);
 #undef SHOW
+  if (recipe.num_selected) {
+    text << " selected=" << *recipe.num_selected << 'x' << recipe.selected_block;
+  }
   if (recipe.scale) text << " scale=" << *recipe.scale;
   show("softcap", recipe.softcap.value_or(0));
   show("window", recipe.window.size().value_or(0));

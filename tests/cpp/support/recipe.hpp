@@ -69,6 +69,8 @@ struct Recipe {
   bool sink_logits = false;
   int mask_axes = 0;
   int bias_axes = 0;
+  std::optional<int64_t> num_selected{};  ///< Entries of `selected` for each token.
+  int64_t selected_block = 1;
   int threads = 1;
   std::optional<Formats> formats{};  ///< Then `cache_type` only stands for their promise.
 };
@@ -78,6 +80,9 @@ Recipe draw_recipe(Random& random, int64_t budget);
 
 /// Moves a recipe to any pair of formats, with sizes that fit them.
 void draw_formats(Recipe& recipe, Random random);
+
+/// Adds `selected`.
+void draw_selection(Recipe& recipe, Random random);
 
 /// The sizes, and the options that are set.
 std::string describe(const Recipe& recipe);
