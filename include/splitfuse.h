@@ -315,6 +315,24 @@ splitfuse_status splitfuse_merge(const splitfuse_view* outs, const splitfuse_vie
                                  int64_t num_parts, const splitfuse_view* out,
                                  const splitfuse_view* lse);
 
+// ---- The indexer ----
+
+/// `non_causal`, `causal_per_request` and the window are those of the plan options.
+typedef struct splitfuse_select_options {
+  size_t struct_size;
+  bool non_causal;
+  splitfuse_view causal_per_request;
+  splitfuse_optional_int window_size;
+  splitfuse_optional_int window_left;
+  splitfuse_optional_int window_right;
+  splitfuse_view scores;
+} splitfuse_select_options;
+
+splitfuse_status splitfuse_select_keys(const splitfuse_view* q, const splitfuse_kv_cache* cache,
+                                       const splitfuse_batch* batch, const splitfuse_view* weights,
+                                       const splitfuse_view* out,
+                                       const splitfuse_select_options* options);
+
 // ---- Steps ----
 
 /// Owns the arrays of a step. It starts empty, and each `splitfuse_sequences_extend` refills it.

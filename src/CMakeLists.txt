@@ -15,6 +15,8 @@ splitfuse_use_internals(splitfuse_objects)
 target_compile_definitions(splitfuse_objects PRIVATE SPLITFUSE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(splitfuse_objects PRIVATE ${threads})
 splitfuse_compile_per_target(objects cpu/routines.cpp)
+splitfuse_compile_per_target(indexer_objects cpu/indexer/indexer.cpp)
+list(APPEND objects ${indexer_objects})
 
 # The second keeps its internals where the first is shared. It is for the Python module.
 add_library(splitfuse)

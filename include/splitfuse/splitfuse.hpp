@@ -14,6 +14,7 @@
 #include "splitfuse/plan.hpp"
 #include "splitfuse/replay.hpp"
 #include "splitfuse/runtime.hpp"
+#include "splitfuse/select_keys.hpp"
 #include "splitfuse/sequences.hpp"
 #include "splitfuse/shard.hpp"
 #include "splitfuse/stats.hpp"

@@ -341,6 +341,21 @@ def merge(outs: Sequence[ArrayT] | ArrayT, lses: Sequence[ArrayT] | ArrayT, *, o
     A part whose LSE is -inf is empty, and its output is never read.
     """
 
+@overload
+def select_keys(q: ArrayT, cache: KVCache, batch: Batch, weights: Array, count: int, *, causal: Causal = True, window: Window | None = None, out: ArrayT | None = None, return_scores: Literal[False] = False) -> ArrayT: ...
+@overload
+def select_keys(q: ArrayT, cache: KVCache, batch: Batch, weights: Array, count: int, *, causal: Causal = True, window: Window | None = None, out: ArrayT | None = None, return_scores: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def select_keys(q: ArrayT, cache: KVCache, batch: Batch, weights: Array, count: int, *, causal: Causal = True, window: Window | None = None, out: ArrayT | None = None, return_scores: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    """
+    Picks each token's `count` best visible keys, for `selected`.
+
+    A key's score is the sum over heads of weight * max(0, q.k), with q [tokens, heads,
+    head_dim], weights [tokens, heads] and a cache of one KV head. Returns int32
+    [tokens, 1, count]: positions, ascending, and then -1. Ties go to the lower position.
+    `return_scores` adds their float32 scores, with -inf beside each -1.
+    """
+
 class SlotCopies:
     """
     Pairs of slots, for `KVCache.copy_slots`.

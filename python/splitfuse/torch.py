@@ -69,20 +69,12 @@ def _fake_results(like: Tensor, width: int, dtype: torch.dtype | None) -> tuple[
     return like.new_empty((*rows, width), dtype=dtype), like.new_empty(rows, dtype=torch.float32)
 
 
-def _attention(
-    q: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    q_lens: Tensor,
-    kv_lens: Tensor,
-    page_table: Tensor | None = None,
-    *,
-    causal_flags: Tensor | None = None,
-    window_left: int | None = None,
-    window_right: int | None = None,
-    shard: list[int] | None = None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
+def _take_batch(
+    q_lens: Tensor, kv_lens: Tensor, page_table: Tensor | None, options: dict[str, Any]
+) -> sf.Batch:
+    """Also respells the options on causality and the window as the Python API has them."""
+    names = ("causal_flags", "window_left", "window_right", "shard")
+    causal_flags, window_left, window_right, shard = (options.pop(name, None) for name in names)
     if causal_flags is not None:
         if not options.get("causal", True):
             raise ValueError("causal is False, but must be left out when causal_flags is given")
@@ -93,15 +85,26 @@ def _attention(
         options["window"] = (window_left, window_right)
     if shard is not None and len(shard) != 3:
         raise ValueError(f"shard is {shard}, but must be [index, count, interleave]")
-
-    cache = sf.KVCache.wrap(keys, values, **_take(options, _CACHE_KEYWORDS))
-    batch = sf.Batch(
+    return sf.Batch(
         q_lens,
         kv_lens,
         page_table,
         shard=sf.Shard(*shard) if shard else None,
         **_take(options, _BATCH_KEYWORDS),
     )
+
+
+def _attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    q_lens: Tensor,
+    kv_lens: Tensor,
+    page_table: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    batch = _take_batch(q_lens, kv_lens, page_table, options)
+    cache = sf.KVCache.wrap(keys, values, **_take(options, _CACHE_KEYWORDS))
     return sf.attention(q, cache, batch, return_lse=True, **options)
 
 
@@ -129,6 +132,42 @@ _register(
     ) -> (Tensor, Tensor)""",
     _attention,
     _fake_attention,
+)
+
+
+def _select_keys(
+    q: Tensor,
+    keys: Tensor,
+    weights: Tensor,
+    count: int,
+    q_lens: Tensor,
+    kv_lens: Tensor,
+    page_table: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    batch = _take_batch(q_lens, kv_lens, page_table, options)
+    cache = sf.KVCache.wrap(keys, keys, **_take(options, _CACHE_KEYWORDS))
+    return sf.select_keys(q, cache, batch, weights, count, return_scores=True, **options)
+
+
+def _fake_select_keys(
+    q: Tensor, keys: Tensor, weights: Tensor, count: int, *batch: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    shape = (*q.shape[:-2], 1, count)
+    return q.new_empty(shape, dtype=torch.int32), q.new_empty(shape, dtype=torch.float32)
+
+
+_register(
+    """select_keys(Tensor q, Tensor keys, Tensor weights, SymInt count, Tensor q_lens,
+        Tensor kv_lens, Tensor? page_table=None, *, str layout="HND", Tensor? key_rope=None,
+        Tensor? key_scale=None, Tensor? key_offset=None,
+        str? dtype=None, bool rotate=False, Tensor? key_center=None,
+        Tensor? q_starts=None, Tensor? kv_offsets=None, Tensor? parents=None, int[]? shard=None,
+        bool causal=True, Tensor? causal_flags=None,
+        SymInt? window=None, SymInt? window_left=None, SymInt? window_right=None
+    ) -> (Tensor, Tensor)""",
+    _select_keys,
+    _fake_select_keys,
 )
 
 

@@ -6,6 +6,7 @@
 
 #include "backend/call.hpp"
 #include "backend/convolution_inputs.hpp"
+#include "backend/indexer_call.hpp"
 #include "core/buffer.hpp"
 #include "splitfuse/convolution.hpp"
 
@@ -57,6 +58,9 @@ class Backend {
   virtual void scan_masks(const Call& call, std::span<MaskedKeys> tokens) const = 0;
   /// The work items, then the merges, then the padding rows of `out`.
   virtual void attend(Call call, const Work& work, const View& out, Scratch& scratch) const = 0;
+  /// The same for the indexer.
+  virtual void select_keys(IndexerCall call, const Work& work, const View& out,
+                           Scratch& scratch) const = 0;
   virtual void merge(std::span<const ConstView> outs, std::span<const ConstView> lses,
                      const View& out, const View& lse) const = 0;
 

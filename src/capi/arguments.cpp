@@ -13,7 +13,8 @@ static_assert(DType{SPLITFUSE_FLOAT32} == DType::kFloat32 &&
               DType{SPLITFUSE_INT8} == DType::kInt8 && DType{SPLITFUSE_BOOL} == DType::kBool &&
               DType{SPLITFUSE_INT32} == DType::kInt32 && DType{SPLITFUSE_INT64} == DType::kInt64);
 
-Window window_of(const splitfuse_plan_options& options) {
+template <class Options>
+Window window_of(const Options& options) {
   const auto size = optional_from_c("window_size", options.window_size);
   const auto left = optional_from_c("window_left", options.window_left);
   const auto right = optional_from_c("window_right", options.window_right);
@@ -116,6 +117,13 @@ RunOptions from_c(const splitfuse_run_options* given) {
           .bias_scales = from_c("bias_scales", &options.bias_scales),
           .selected = from_c("selected", &options.selected),
           .selected_block = optional_from_c("selected_block", options.selected_block).value_or(1)};
+}
+
+SelectOptions from_c(const splitfuse_select_options* given) {
+  const auto options = read_struct("options", given);
+  return {.causal = from_c(splitfuse_causal{options.non_causal, options.causal_per_request}),
+          .window = window_of(options),
+          .scores = from_c("scores", &options.scores)};
 }
 
 ConvolutionState from_c(const splitfuse_convolution_state* given) {

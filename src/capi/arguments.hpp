@@ -11,6 +11,7 @@
 #include "splitfuse/batch.hpp"
 #include "splitfuse/convolution.hpp"
 #include "splitfuse/options.hpp"
+#include "splitfuse/select_keys.hpp"
 #include "splitfuse/view.hpp"
 
 namespace splitfuse::detail::capi {
@@ -39,6 +40,7 @@ splitfuse_batch to_c(const Batch& batch);
 Causal from_c(const splitfuse_causal& causal);
 PlanOptions from_c(const splitfuse_plan_options* given);
 RunOptions from_c(const splitfuse_run_options* given);
+SelectOptions from_c(const splitfuse_select_options* given);
 ConvolutionState from_c(const splitfuse_convolution_state* given);
 ConvolutionOptions from_c(const splitfuse_convolution_options* given);
 

@@ -70,6 +70,7 @@ template <> inline constexpr size_t kFirstSize<splitfuse_parallel_options> = 32;
 template <> inline constexpr size_t kFirstSize<splitfuse_parallel_rows> = 264;
 template <> inline constexpr size_t kFirstSize<splitfuse_plan_options> = 192;
 template <> inline constexpr size_t kFirstSize<splitfuse_run_options> = 904;
+template <> inline constexpr size_t kFirstSize<splitfuse_select_options> = 224;
 template <> inline constexpr size_t kFirstSize<splitfuse_sequences_options> = 96;
 template <> inline constexpr size_t kFirstSize<splitfuse_slot_copy_arrays> = 328;
 template <> inline constexpr size_t kFirstSize<splitfuse_step_arrays> = 488;

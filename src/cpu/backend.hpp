@@ -12,6 +12,8 @@ class CpuBackend final : public Backend {
   void reserve(const BatchRules& rules, int64_t num_partials, Scratch& scratch) const override;
   void scan_masks(const Call& call, std::span<MaskedKeys> tokens) const override;
   void attend(Call call, const Work& work, const View& out, Scratch& scratch) const override;
+  void select_keys(IndexerCall call, const Work& work, const View& out,
+                   Scratch& scratch) const override;
   void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, const View& out,
              const View& lse) const override;
   void write(const CacheStorage& cache, const Indices& slots, const ConstView& k,

@@ -37,6 +37,7 @@ Path path_of(const Call& call, const Span& span) {
   return path;
 }
 
+extern const IndexerRoutines kIndexerRoutines;
 extern const Routines kRoutines;
 constinit const Routines kRoutines{SPLITFUSE_TARGET_NAME,
                                    Target::preference,
@@ -49,6 +50,7 @@ constinit const Routines kRoutines{SPLITFUSE_TARGET_NAME,
                                    normalize_row,
                                    enter_basis,
                                    leave_basis,
-                                   convolve_row};
+                                   convolve_row,
+                                   &kIndexerRoutines};
 
 SPLITFUSE_TARGET_END

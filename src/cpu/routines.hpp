@@ -23,6 +23,8 @@ struct ConvolutionRow {
   DType weight_dtype;
 };
 
+struct IndexerRoutines;
+
 /// The code that is compiled once per target. None of it throws or allocates.
 struct Routines {
   std::string_view isa;
@@ -48,6 +50,8 @@ struct Routines {
   void (*leave_basis)(const RowBasis& basis, float weight, float* row, int dim);
 
   void (*convolve_row)(const ConvolutionRow& row);
+
+  const IndexerRoutines* indexer;
 };
 
 /// Those of the instruction set in use.

@@ -161,6 +161,26 @@ TEST_F(CApi, PassesOnEveryRunOption) {
   EXPECT_EQ(lse.values, cpp_lse.values);
 }
 
+TEST_F(CApi, SelectsKeys) {
+  const auto keys = floats({6, 1, 4, 32}, 4), weights = floats({5, 4}, 5);
+  const auto scores = floats({5, 1, 3}), cpp_scores = floats({5, 1, 3});
+  const Both<int64_t> best{{5, 1, 3}, Numbers(15)}, cpp_best{{5, 1, 3}, Numbers(15)};
+  const auto cache =
+      owned(splitfuse_kv_cache_destroy, splitfuse_kv_cache_wrap, &keys.c, &keys.c, nullptr);
+  auto options = defaults<splitfuse_select_options>();
+  options.non_causal = true;
+  options.window_left = SPLITFUSE_SOME(2);
+  options.scores = scores.c;
+  EXPECT_OK(splitfuse_select_keys(&q_.c, cache.get(), &batch_, &weights.c, &best.c, &options));
+  select_keys(q_.cpp, KVCache::wrap(keys.cpp, keys.cpp), cpp_batch_, weights.cpp, cpp_best.cpp,
+              {false, {2, std::nullopt}, cpp_scores.cpp});
+  EXPECT_EQ(best.values, cpp_best.values);
+  EXPECT_EQ(scores.values, cpp_scores.values);
+  EXPECT_TRUE(
+      fails(splitfuse_select_keys(&q_.c, cache_.get(), &batch_, &weights.c, &best.c, nullptr),
+            "num_kv_heads"));
+}
+
 TEST_F(CApi, PassesOnPositionsAndWindows) {
   const auto starts = list({2, 1}), offsets = list({1, 3});
   batch_.q_starts = starts.c;

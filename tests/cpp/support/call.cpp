@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "support/array.hpp"
@@ -76,14 +77,21 @@ class Request {
     return call_.q.rank == 4 ? index_ * call_.q.shape[1] : first_token_;
   }
 
-  [[nodiscard]] Result attend(const Tensor& q, OracleOptions options) const {
+  struct Gathered {
+    Tensor k;
+    Tensor v;
+    std::vector<int64_t> places;  ///< In the request as it is stored, with all of its drafts.
+  };
+
+  /// Also sets the positions and the causality in `options`.
+  [[nodiscard]] Gathered gather(OracleOptions& options) const {
     // One key more than the cache has room for is enough to show a length that is too long.
     const int64_t room = keys_.rows.shape[2] * (batch_.page_table ? batch_.page_table.shape[1] : 1);
     const int64_t num_cached = std::min(num_cached_keys(index_), room + 1);
     const int64_t num_new = call_.run.new_keys ? q_len_ : 0;
     Tensor k(num_cached + num_new, keys_.rows.shape[1], keys_.dim(), kNaN);
     Tensor v(k.tokens, k.heads, values_.dim(), kNaN);
-    std::vector<int64_t> places;  // In the request as it is stored, with all of its drafts.
+    std::vector<int64_t> places;
     for (int64_t key = 0; key < num_cached; ++key) {
       read_cached(key, k, v);
       places.push_back(batch_.shard.position(key));
@@ -101,6 +109,39 @@ class Request {
       options.key_positions.push_back(is_draft(place) ? queries_.positions[place - first_new_]
                                                       : place);
     }
+    return {k, v, places};
+  }
+
+  void score_keys(const Tensor& q, const std::vector<double>& weights,
+                  std::vector<std::map<int64_t, IndexScore>>& rows) const {
+    OracleOptions options;
+    const auto [k, v, places] = gather(options);
+    const auto dot = [&q](const double* a, const double* b) {
+      return std::inner_product(a, a + q.dim, b, 0.0);
+    };
+    for (int64_t query = 0, row = first_row(); query < q_len_; ++query, ++row) {
+      for (int64_t key = 0; key < k.tokens; ++key) {
+        if (!sees(options.q_positions[query], options.key_positions[key], options.causal,
+                  call_.plan.window) ||
+            bias(query, 0, places[key]) == -kInf) {
+          continue;
+        }
+        IndexScore& total = rows[row][places[key]];
+        for (int64_t head = 0; head < q.heads; ++head) {
+          const double weight = weights[row * q.heads + head];
+          const double* a = q.row(row, head);
+          const double* b = k.row(key, 0);
+          total.score += weight * std::max(dot(a, b), 0.0);
+          total.size += std::abs(weight) * std::sqrt(dot(a, a) * dot(b, b));
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] Result attend(const Tensor& q, OracleOptions options) const {
+    const Gathered all = gather(options);
+    const Tensor& k = all.k;
+    const std::vector<int64_t>& places = all.places;
     const std::vector<std::set<int64_t>> selected = selected_blocks(k.heads);
     options.bias = [&](int64_t query, int64_t head, int64_t key) {
       const int64_t list = query * k.heads + head / (q.heads / k.heads);
@@ -109,7 +150,7 @@ class Request {
       }
       return bias(query, head, places[key]);
     };
-    return test::attend(q.slice(first_row(), first_row() + q_len_), k, v, options);
+    return test::attend(q.slice(first_row(), first_row() + q_len_), k, all.v, options);
   }
 
  private:
@@ -215,6 +256,17 @@ Queries queries_of(const Batch& batch, int64_t request) {
     queries.positions.push_back(parent == -1 ? start : queries.positions.at(parent) + 1);
   }
   return queries;
+}
+
+std::vector<std::map<int64_t, IndexScore>> expected_index_scores(const Call& call,
+                                                                 const ConstView& weights) {
+  const Tensor q(call.q);
+  const std::vector<double> numbers = elements(weights);
+  std::vector<std::map<int64_t, IndexScore>> rows(q.tokens);
+  for (int64_t index = 0; index < call.batch.num_requests(); ++index) {
+    if (entry(call.batch.q_lens, index) != 0) Request(call, index).score_keys(q, numbers, rows);
+  }
+  return rows;
 }
 
 Result expected_result(const Call& call) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "splitfuse/splitfuse.hpp"
 #include "support/oracle.hpp"
 
@@ -20,6 +22,14 @@ struct Call {
 /// What the headers say that a call gives, padding rows included. It is worked out from the
 /// caller's arrays alone, and a key that they do not hold counts as NaN.
 Result expected_result(const Call& call);
+
+struct IndexScore {
+  double score = 0;
+  double size = 0;  ///< The sum of |weight| |q| |k|, by which its rounding goes.
+};
+/// The same for `select_keys`: for each row of `q`, the visible keys by position.
+std::vector<std::map<int64_t, IndexScore>> expected_index_scores(const Call& call,
+                                                                 const ConstView& weights);
 
 /// The positions of a request's queries, and the parent of each. Without a tree they form a chain.
 struct Queries {
