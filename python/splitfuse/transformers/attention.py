@@ -39,26 +39,29 @@ def attend(
     _, num_q_heads, q_len, _ = query.shape
     if stored := stored_in_pages(key, value):
         _require_own_history(module, stored, attention_mask, keywords)
-    pattern = _pattern(attention_mask, (num_requests, 1, q_len, kv_len), keywords)
-    if (
-        pattern.padding_mask is not None
-        and attention_mask is not None
-        and hasattr(module, "indexer")
-    ):
-        # Some indexers score the padding too, so even its rows must be those of eager attention.
-        pattern = Pattern(num_requests, q_len, kv_len).with_mask(resolve(attention_mask))
-    if (name := keywords.selection) is not None:
-        shape, has_mask = (num_requests, num_q_heads, q_len, kv_len), attention_mask is not None
-        pattern = pattern.with_choice(
-            selection.chosen_keys(module, name, kwargs[name], shape, has_mask)
-        )
+    shape, choice = (num_requests, num_q_heads, q_len, kv_len), None
+    if isinstance(attention_mask, selection.ChoiceMask) and attention_mask.stands_for(shape):
+        pattern, choice = Pattern(num_requests, q_len, kv_len), attention_mask.choice
+    else:
+        pattern = _pattern(attention_mask, (num_requests, 1, q_len, kv_len), keywords)
+        if (name := keywords.selection) is not None:
+            has_mask = attention_mask is not None
+            choice = selection.from_keyword(module, name, kwargs[name], shape, has_mask)
     if (position_bias := kwargs.get("position_bias")) is not None:
         pattern = pattern.with_mask(position_bias)
     if kwargs.get("cu_seq_lens_q") is not None or kwargs.get("cu_seq_lens_k") is not None:
-        if packed.suffices_for(pattern):
+        if choice is None and packed.suffices_for(pattern):
             keywords = keywords._replace(causal=pattern.causal, window=pattern.window)
             return packed.attend(query, key, value, keywords, kwargs), None
         pattern = pattern.within(packed.as_ranges(query, key, kwargs))
+
+    options = keywords.run
+    if choice is not None:
+        if (repeats := choice.kv_repeats(key.shape[1])) > 1:
+            key, value = (rows(states).repeat_interleave(repeats, 1) for states in (key, value))
+            stored = None
+        pattern, selected = choice.joined_with(pattern, key.shape[1])
+        options = options | selected
 
     step = None
     if stored:
@@ -69,10 +72,15 @@ def attend(
     plan = pattern.plans.get(kind)
     if plan is None:
         plan = pattern.plans[kind] = pattern.plan(cache, num_q_heads, step)
-    if pattern.ranges is not None and pattern.split is not None:
-        out = plan.run(by_token(query), cache, **keywords.run)
-        return out.unflatten(0, (num_requests, q_len)), None
-    return plan.run(rows(query).transpose(1, 2), cache, **keywords.run, **pattern.run_options), None
+    is_packed = pattern.ranges is not None and pattern.split is not None
+    q = by_token(query) if is_packed else rows(query).transpose(1, 2)
+    if choice is None and (pattern.padding_mask is None or not hasattr(module, "indexer")):
+        out = plan.run(q, cache, **options, **pattern.run_options)
+        return (out.unflatten(0, (num_requests, q_len)) if is_packed else out), None
+    out, lse = plan.run(q, cache, **options, **pattern.run_options, return_lse=True)
+    out = out.view(num_requests, q_len, *out.shape[-2:])
+    selection.fill_blind_rows(out, lse, value, pattern)
+    return out, None
 
 
 def _require_own_history(module: Any, stored: Stored, mask: Any, keywords: Keywords) -> None:

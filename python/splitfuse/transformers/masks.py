@@ -87,6 +87,12 @@ class StepMask(Deferred):
             self._seen, torch.zeros((), dtype=self.dtype), torch.finfo(self.dtype).min
         )
 
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        is_simple = type(index) is tuple and all(type(part) in (int, slice) for part in index)
+        if is_simple and index == np.s_[:, 0, :, :]:
+            return MaskPlane((self.shape[0], *self.shape[2:]), self.dtype, self)
+        return super().__getitem__(index)
+
     def logical_not(self) -> NoReturn:
         """A model that calls this hides the keys that it should see, with eager attention too."""
         raise ValueError(
@@ -134,3 +140,13 @@ class StepMask(Deferred):
         function = mask_functions.without_packing(self.request["mask_function"])
         recognised = mask_functions.as_window(function, self.request.get("local_size"))
         return recognised is not None and recognised[0]
+
+
+class MaskPlane(Deferred):
+    """A `StepMask` without its axis for heads, as indexers get it in older releases."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, mask: StepMask) -> None:
+        self.mask = mask
+
+    def compute(self) -> torch.Tensor:
+        return self.mask.dense[:, 0]

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from transformers.generation.continuous_batching import (
     PagedAttentionCache,
 )
 
-from splitfuse.transformers import support
+from splitfuse.transformers import indexer, sources, support
 from splitfuse.transformers.attention import NAME
 from splitfuse.transformers.batching import reads_in_place
+from splitfuse.transformers.selection import ChoiceMask
 
 
 def watch_models() -> None:
@@ -33,8 +34,7 @@ def _prepare_on_selection() -> None:
         if name == NAME:
             for file in {sys.modules.get(base.__module__) for base in type(self).__mro__} - {None}:
                 support.explain_missing_classes(file)
-                if indexer := getattr(file, "MiniMaxM3VLIndexer", None):
-                    _keep_padding_of(indexer)
+                _prepare_indexers(file)
         return name
 
     PreTrainedModel.get_correct_attn_implementation = select
@@ -66,9 +66,54 @@ class _AsEager:
 
 
 @cache
-def _keep_padding_of(indexer: Any) -> None:
+def _prepare_indexers(file: Any) -> None:
+    if hasattr(file, "build_attention_mask_from_topk"):
+        _defer_masks_of_choices(file)
+    for title, layer in vars(file).items():
+        if title == "MiniMaxM3VLIndexer":
+            _keep_padding_of(layer)
+        elif title.endswith("Indexer") and isinstance(layer, type) and _rectifies(layer):
+            _watch(layer)
+
+
+def _defer_masks_of_choices(file: Any) -> None:
+    """The model would spell out its choice as a mask of queries times keys."""
+    stock = file.build_attention_mask_from_topk
+
+    @wraps(stock)
+    def build(
+        config: Any, topk_indices: Any, query_states: Any, kv_length: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        dense = partial(stock, config, topk_indices, query_states, kv_length, *args, **kwargs)
+        if config._attn_implementation != NAME or args or kwargs:
+            return dense()
+        return ChoiceMask.create(topk_indices, query_states.dtype, kv_length, dense)
+
+    file.build_attention_mask_from_topk = build
+
+
+def _rectifies(layer: type) -> bool:
+    return any("relu" in code.co_names for code in sources.methods(layer))
+
+
+@cache
+def _watch(layer: Any) -> None:
+    """The indexer would store a score for each query, head and key."""
+    stock = layer.forward
+
+    @wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(getattr(self, "config", None), "_attn_implementation", None) != NAME:
+            return stock(self, *args, **kwargs)
+        return indexer.run_watched(stock, self, *args, **kwargs)
+
+    layer.forward = forward
+
+
+@cache
+def _keep_padding_of(layer: Any) -> None:
     """MiniMax-M3 tells only eager attention and SDPA which keys of a chosen block are padding."""
-    stock = indexer.forward
+    stock = layer.forward
 
     @wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +122,7 @@ def _keep_padding_of(indexer: Any) -> None:
             self.config = _AsEager(self.config)
         return stock(self, *args, **kwargs)
 
-    indexer.forward = forward
+    layer.forward = forward
 
 
 def enable_continuous_batching() -> None:
