@@ -44,6 +44,8 @@ class Case:
     values_in_keys: bool = False
     #: Leading keys that all requests hold in the same pages.
     prefix: int = 0
+    #: How many keys each request attends to, at random; or how many the indexer picks.
+    selected: int | None = None
     values: Literal["normal", "peaked", "captured"] = "normal"
     #: The model that captured values come from.
     model: str = ""
@@ -51,7 +53,7 @@ class Case:
     hot: bool = False
 
     # How splitfuse is called. Peers ignore these.
-    call: Literal["step", "attention", "plan"] = "step"
+    call: Literal["step", "attention", "plan", "select_keys"] = "step"
     share_prefixes: bool = False
     single_thread: bool = False
 
@@ -86,6 +88,15 @@ class Case:
                 f"a shared prefix of {self.prefix} keys needs a page_size that divides it, "
                 "and no window"
             )
+        if self.selected and (self.window or self.prefix or self.sinks or not self.decode_only):
+            raise ValueError(
+                f"{self.selected} selected keys need requests of one new token, with no window, "
+                "prefix or sinks"
+            )
+
+    @property
+    def is_indexer(self) -> bool:
+        return self.call == "select_keys"
 
     @property
     def group(self) -> int:
@@ -126,6 +137,8 @@ class Case:
     @property
     def kv_bytes(self) -> int:
         """Bytes of keys and values that any implementation must read."""
+        if self.selected and not self.is_indexer:
+            return self.gathered().kv_bytes
         widths = [self.head_dim] if self.values_in_keys else [self.head_dim, self.v_dim]
         row = sum(widths) * ELEMENT_BYTES[self.cache_dtype]
         if self.cache_dtype == "int8":
@@ -135,11 +148,21 @@ class Case:
     @property
     def operations(self) -> int:
         """Multiplications and additions of the two products, on visible pairs only."""
+        if self.is_indexer:
+            return 2 * self.stored_keys * self.q_heads * self.head_dim
+        if self.selected:
+            return self.gathered().operations
         pairs = sum(
             self._pairs_up_to(kv_len) - self._pairs_up_to(kv_len - q_len) + q_len * self.sinks
             for q_len, kv_len in self.requests
         )
         return 2 * pairs * self.q_heads * (self.head_dim + self.v_dim)
+
+    def gathered(self) -> Case:
+        """Dense attention to as many keys as this case selects."""
+        assert self.selected is not None
+        shorter = (Request(1, min(kv_len, self.selected)) for _, kv_len in self.requests)
+        return replace(self, requests=tuple(shorter), selected=None)
 
     def _pairs_up_to(self, length: int) -> int:
         growing = min(length, self.window or length)
@@ -168,6 +191,8 @@ class Case:
             self.sinks and f"{self.sinks} sink rows",
             self.values_in_keys and "V in K",
             self.prefix and f"{self.prefix} keys shared",
+            self.selected
+            and f"{'picks' if self.is_indexer else 'attends to'} {self.selected} keys",
             self.values != "normal" and f"{self.values} values",
         ]
         return ", ".join(str(part) for part in parts if part)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from .case import Case, Request
 
@@ -49,8 +50,21 @@ class Inputs:
 
     def key_rows(self, span: Span) -> Tensor:
         """The rows of `k` that a request attends to, oldest first."""
+        case, request = self.case, span.tokens.start
+        if case.is_indexer:
+            products = self.q[request].double() @ self.k[span.keys, 0].double().T
+            scores = self.index_weights[request].double() @ products.relu()
+            best = scores.argsort(descending=True, stable=True)[: case.selected]
+            return span.keys.start + best.sort().values
+        if case.selected:
+            keys = random_keys(case)[request, 0]
+            return span.keys.start + keys[keys >= 0].sort().values
         own = torch.arange(span.keys.start, span.keys.stop)
-        return torch.cat([torch.arange(self.case.prefix), own])
+        return torch.cat([torch.arange(case.prefix), own])
+
+    @property
+    def index_weights(self) -> Tensor:
+        return _repeat(_pool(3), *self.q.shape[:2])
 
     def simplified(self) -> Inputs:
         """The same problem with no expired keys, and with sink rows as ordinary keys."""
@@ -95,6 +109,14 @@ def make_inputs(case: Case) -> Inputs:
     k = rows(1, case.head_dim)
     v = k[..., : case.v_dim] if case.values_in_keys else rows(2, case.v_dim)
     return Inputs(case, q, k[case.sinks :], v[case.sinks :], k[: case.sinks], v[: case.sinks])
+
+
+def random_keys(case: Case, seed: int = 0) -> Tensor:
+    """int32 [requests, 1, selected], in no order, and -1 where a request has too few."""
+    generator = torch.Generator().manual_seed(seed)
+    orders = (torch.randperm(kv_len, generator=generator) for _, kv_len in case.requests)
+    lists = [order[: case.selected].int() for order in orders]
+    return pad_sequence(lists, batch_first=True, padding_value=-1)[:, None]
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import splitfuse as sf
 
 from .case import Case
 from .contender import Call, Run
-from .inputs import Inputs, Pages, shuffled_pages
+from .inputs import Inputs, Pages, random_keys, shuffled_pages
 
 
 def prepare(inputs: Inputs, copies: int) -> Run:
@@ -23,9 +23,21 @@ def prepare(inputs: Inputs, copies: int) -> Run:
         options |= {"sink_keys": inputs.sink_k, "sink_values": inputs.sink_v}
     out = inputs.q.new_zeros(*inputs.q.shape[:2], case.v_dim)
 
-    def step(cache: sf.KVCache) -> Any:
+    def step(cache: sf.KVCache, selected: torch.Tensor | None = None) -> Any:
         plan.update(batch)
-        return plan.run(inputs.q, cache, out=out, **options)
+        return plan.run(inputs.q, cache, out=out, selected=selected, **options)
+
+    if case.is_indexer:
+        # What it picks is checked by attending to it.
+        caches = [_filled_cache(inputs, pages) for _ in range(copies)]
+        rest = (batch, inputs.index_weights, case.selected)
+        calls = [functools.partial(sf.select_keys, inputs.q, cache, *rest) for cache in caches]
+        return Run(calls, functools.partial(step, caches[0]))
+    if case.selected:
+        # Other keys of one long cache are as cold as another cache. The last call is checked.
+        cache, seeds = _filled_cache(inputs, pages), reversed(range(copies))
+        calls = [functools.partial(step, cache, random_keys(case, seed)) for seed in seeds]
+        return Run(calls, lambda out: out)
 
     def step_on_one_thread(cache: sf.KVCache) -> Any:
         threads = sf.num_threads()

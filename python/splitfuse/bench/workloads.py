@@ -63,6 +63,12 @@ def _standard() -> Iterable[Workload]:
         "mla", Case(requests(8, 1, 4096), 16, 1, 576, 512, values_in_keys=True), (twice,)
     )
 
+    sparse = Case(requests(8, 1, 131072), 128, 1, 576, 512, values_in_keys=True, selected=2048)
+    dense = OverBaseline(1 / 1.3, "2048 keys in a row", (sparse.gathered(),))
+    yield Workload("selected/attention", sparse, (dense,), with_peers=False)
+    indexer = replace(sparse, q_heads=64, head_dim=128, value_dim=None, call="select_keys")
+    yield Workload("selected/indexer", indexer, (ShareOfLimit(0.7),), with_peers=False)
+
     prefix = Case(requests(32, 1, 8448), prefix=8192)
     reuse = OverBaseline(1.8, "no reuse", (prefix,))
     yield Workload("prefix", replace(prefix, share_prefixes=True), (reuse,))
@@ -107,4 +113,4 @@ def parse_requests(text: str) -> tuple[Request, ...]:
 def reshape(workload: Workload, shape: Mapping[str, Any]) -> Workload:
     """The workload on another shape, for which its targets no longer hold."""
     case = replace(workload.case, **shape)
-    return workload if case == workload.case else Workload(workload.name, case)
+    return workload if case == workload.case else replace(workload, case=case, targets=())
