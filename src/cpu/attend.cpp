@@ -28,16 +28,23 @@ void reserve_partials(int64_t count, int64_t num_q_heads, int64_t value_dim, Scr
       checked_product("the plan's partial results", {count, num_q_heads, value_dim + 2, 4}));
 }
 
-/// Calls attend(part of the item, its list) for all heads at once, or for each that has its own.
+/// Calls attend(part of the item, its list) for each of its key splits, and each head that has a
+/// list of its own.
 template <class Attend>
 void for_each_list(const Call& call, const WorkItem& item, SelectedKeys selected,
                    const Attend& attend) {
+  const Span& span = call.spans[item.span];
   WorkItem part = item;
   if (call.selected.is_per_head()) part.num_heads = 1;
   for (; part.first_head < item.first_head + item.num_heads; part.first_head += part.num_heads) {
-    const KeyList list = selected.list_of(call.spans[item.span], part.first_head);
-    part.keys = item.keys & KeyRange{0, list.size};
-    attend(part, list);
+    const KeyList list = selected.list_of(span, part.first_head);
+    int32_t first = item.keys.lo;
+    part.key_split = item.key_split;
+    do {
+      part.keys = item.keys & KeyRange{first, std::min(first + span.split_keys, list.size)};
+      attend(part, list);
+      ++part.key_split;
+    } while ((first += span.split_keys) < item.keys.hi);
   }
 }
 

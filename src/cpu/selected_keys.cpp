@@ -34,6 +34,26 @@ std::span<int32_t> sorted(std::span<int32_t> numbers, int32_t* spare) {
   return numbers;
 }
 
+/// Calls use(keys_of), where keys_of(entry, visit) visits each key of an entry that the token can
+/// see. Any entry is safe, even one that the caller has changed since the check.
+template <class Use>
+void with_keys_of(const Call& call, const Token& token, const Use& use) {
+  const KeyOrder order = call.batch->requests[token.place.request].keys;
+  const KeyRange visible = token.visible;
+  const int64_t block = call.selected.block;
+  if (block == 1 && order.shard.count == 1) {
+    return use([visible](int64_t entry, const auto& visit) {
+      if (visible.lo <= entry && entry < visible.hi) visit(static_cast<int32_t>(entry));
+    });
+  }
+  use([&](int64_t entry, const auto& visit) {
+    const int64_t first = std::clamp<int64_t>(entry, -1, limits::kMaxLength) * block;
+    const KeyRange keys =
+        visible & KeyRange{order.count_below(first), order.count_below(first + block)};
+    for (int32_t key = keys.lo; key < keys.hi; ++key) visit(key);
+  });
+}
+
 }  // namespace
 
 int64_t SelectedKeys::scratch_bytes(const Call& call, const Work& work) {
@@ -49,39 +69,29 @@ SelectedKeys::SelectedKeys(const Call& call, const Work& work, std::byte* scratc
       spare_(keys_ + work.max_list_keys + 1) {}
 
 KeyList SelectedKeys::list_of(const Span& span, int32_t kv_head) {
-  const Request& request = call_.batch->requests[span.request];
   const std::span tokens(call_.tokens + span.first_token, span.num_tokens);
-  return tokens.size() == 1 ? sort_entries(request, tokens[0], kv_head)
-                            : unite_entries(request, tokens, kv_head);
+  return tokens.size() == 1 ? sort_entries(tokens[0], kv_head) : unite_entries(tokens, kv_head);
 }
 
-/// Any entry is safe here, even one that the caller has changed since the check.
-KeyRange SelectedKeys::keys_of(int64_t entry, const Request& request, const Token& token) const {
-  const int64_t block = call_.selected.block;
-  const int64_t first = std::clamp<int64_t>(entry, -1, limits::kMaxLength) * block;
-  return token.visible &
-         KeyRange{request.keys.count_below(first), request.keys.count_below(first + block)};
-}
-
-KeyList SelectedKeys::sort_entries(const Request& request, const Token& token, int32_t kv_head) {
+KeyList SelectedKeys::sort_entries(const Token& token, int32_t kv_head) {
   int32_t* end = spare_;
   call_.selected.for_each(token.place, kv_head, [&](int64_t entry) {
     *end = static_cast<int32_t>(entry);
     end += 0 <= entry && entry < limits::kMaxLength ? 1 : 0;
   });
   int32_t size = 0;
-  int32_t previous = -1;
-  for (const int32_t entry : sorted({spare_, end}, end)) {
-    if (std::exchange(previous, entry) == entry) continue;
-    const KeyRange keys = keys_of(entry, request, token);
-    for (int32_t key = keys.lo; key < keys.hi; ++key) keys_[size++] = key;
-  }
+  with_keys_of(call_, token, [&](const auto& keys_of) {
+    int32_t previous = -1;
+    for (const int32_t entry : sorted({spare_, end}, end)) {
+      if (std::exchange(previous, entry) == entry) continue;
+      keys_of(entry, [&](int32_t key) { keys_[size++] = key; });
+    }
+  });
   return {keys_, size};
 }
 
 /// Marks who wants each key in reach, and then closes the gaps.
-KeyList SelectedKeys::unite_entries(const Request& request, std::span<const Token> tokens,
-                                    int32_t kv_head) {
+KeyList SelectedKeys::unite_entries(std::span<const Token> tokens, int32_t kv_head) {
   KeyRange reach;
   for (const Token& token : tokens) reach = reach | token.visible;
   const int64_t num_words = ceil_div(std::ssize(tokens), KeyList::kTokensPerWord);
@@ -90,9 +100,10 @@ KeyList SelectedKeys::unite_entries(const Request& request, std::span<const Toke
   for (int64_t number = 0; number < std::ssize(tokens); ++number) {
     int32_t* const marks = spare_ + number / KeyList::kTokensPerWord * stride;
     const int32_t bit = 1 << number % KeyList::kTokensPerWord;
-    call_.selected.for_each(tokens[number].place, kv_head, [&](int64_t entry) {
-      const KeyRange keys = keys_of(entry, request, tokens[number]);
-      for (int32_t key = keys.lo; key < keys.hi; ++key) marks[key - reach.lo] |= bit;
+    const auto mark = [=](int32_t key) { marks[key - reach.lo] |= bit; };
+    with_keys_of(call_, tokens[number], [&](const auto& keys_of) {
+      call_.selected.for_each(tokens[number].place, kv_head,
+                              [&](int64_t entry) { keys_of(entry, mark); });
     });
   }
   int32_t size = 0;

@@ -20,9 +20,8 @@ class SelectedKeys {
   KeyList list_of(const Span& span, int32_t kv_head);
 
  private:
-  KeyList sort_entries(const Request& request, const Token& token, int32_t kv_head);
-  KeyList unite_entries(const Request& request, std::span<const Token> tokens, int32_t kv_head);
-  [[nodiscard]] KeyRange keys_of(int64_t entry, const Request& request, const Token& token) const;
+  KeyList sort_entries(const Token& token, int32_t kv_head);
+  KeyList unite_entries(std::span<const Token> tokens, int32_t kv_head);
 
   const Call& call_;
   int32_t* keys_;

@@ -178,14 +178,21 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   while (most_rows > kRowStep && estimate(most_rows) > target_cost) most_rows /= 2;
   const int64_t item_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kRowStep);
   const int64_t padded_rows = round_up(std::min(item_rows, rows), kRowPadding);
+  // Each item makes its list of keys anew, so it takes as many of the list's splits as it may.
+  const int64_t most_splits =
+      has_lists_ ? std::max<int64_t>(target_cost / estimate(item_rows), 1) : 1;
+  const auto item_splits =
+      static_cast<int32_t>(ceil_div(span.num_splits, ceil_div(span.num_splits, most_splits)));
   const int64_t most_heads = std::clamp<int64_t>(
-      std::min(target_cost / estimate(item_rows), kMaxItemRows / padded_rows), 1, num_kv_heads_);
+      std::min(target_cost / estimate(item_rows) / item_splits, kMaxItemRows / padded_rows), 1,
+      num_kv_heads_);
   const int64_t item_heads = ceil_div(num_kv_heads_, ceil_div(num_kv_heads_, most_heads));
   max_item_rows = std::max(max_item_rows, padded_rows * item_heads);
 
-  for (int32_t key_split = 0; key_split < span.num_splits; ++key_split) {
+  for (int32_t key_split = 0; key_split < span.num_splits; key_split += item_splits) {
     const int32_t first_key = span.keys.lo + key_split * span.split_keys;
-    const KeyRange keys = span.keys & KeyRange{first_key, first_key + span.split_keys};
+    const KeyRange keys =
+        span.keys & KeyRange{first_key, first_key + item_splits * span.split_keys};
     for (int64_t row = 0; row < rows; row += item_rows) {
       const int64_t num_rows = std::min(item_rows, rows - row);
       const int64_t cost = cost_of(span, row, num_rows, keys);
