@@ -23,6 +23,7 @@ typedef enum splitfuse_status {
   SPLITFUSE_OUT_OF_MEMORY = 4,
   SPLITFUSE_COMMUNICATION_ERROR = 5,  ///< The communicator cannot be used again.
   SPLITFUSE_INTERNAL_ERROR = 6,
+  SPLITFUSE_SYSTEM_ERROR = 7,  ///< The system refused, as with a missing file. `errno` says why.
 } splitfuse_status;
 
 /// The message of this thread's last failed call, good until its next one fails. Never null.
@@ -201,6 +202,11 @@ splitfuse_status splitfuse_kv_cache_copy_pages(splitfuse_kv_cache* cache,
 splitfuse_status splitfuse_kv_cache_copy_slots(splitfuse_kv_cache* cache,
                                                const splitfuse_view* sources,
                                                const splitfuse_view* targets);
+
+/// A null `pages` means all.
+splitfuse_status splitfuse_kv_cache_save(const splitfuse_kv_cache* cache, const char* path,
+                                         const splitfuse_view* pages);
+splitfuse_status splitfuse_kv_cache_load(const char* path, splitfuse_kv_cache** cache);
 
 splitfuse_status splitfuse_kv_cache_geometry(const splitfuse_kv_cache* cache,
                                              splitfuse_cache_geometry* geometry);

@@ -1,7 +1,7 @@
 # The C++ tests under other compilers, sanitizers and CPUs, and the fuzzer. No Python is needed.
 
 .PHONY: test-robustness test-clang test-sanitizers test-threads test-aarch64 test-without-avx2 \
-	test-other-vendors test-fuzz fuzz sanitized-build cpp-test-tools clang-test-tools
+	test-other-vendors test-fuzz fuzz fuzz-files sanitized-tree sanitized-build file-fuzzer cpp-test-tools clang-test-tools
 
 FUZZ_SECONDS ?= 1200
 
@@ -18,6 +18,10 @@ SANITIZER_FLAGS := -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS -fno-sanitize-re
 	-fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp
 FUZZER := $(FIXED_ADDRESSES) build/sanitizers/tests/cpp/fuzz/splitfuse_fuzzer \
 	-max_len=256 -len_control=0 -timeout=60 -artifact_prefix=build/sanitizers/
+# It adds to the first folder that it is given, and starts from the files in all of them.
+FILE_FUZZER := $(FIXED_ADDRESSES) build/sanitizers/tests/cpp/fuzz/splitfuse_file_fuzzer \
+	-max_len=4096 -timeout=10 -malloc_limit_mb=64 -artifact_prefix=build/sanitizers/
+FILE_SEEDS := tests/python/core/saved_caches
 
 test-robustness: test-sanitizers test-fuzz test-threads test-aarch64 test-without-avx2 test-other-vendors ## Clang, sanitizers, fuzzer, other CPUs
 
@@ -33,21 +37,32 @@ test-clang: clang-test-tools ## The C++ tests in a release build by Clang
 	cmake --build build/clang --target splitfuse_tests
 	build/clang/$(RUN_TESTS)
 
-sanitized-build: clang-test-tools
+sanitized-tree: clang-test-tools
 	$(CONFIGURE_TESTS) -B build/sanitizers -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)'
+
+file-fuzzer: sanitized-tree
+	cmake --build build/sanitizers --target splitfuse_file_fuzzer
+
+sanitized-build: file-fuzzer
 	cmake --build build/sanitizers --target splitfuse_tests splitfuse_thread_rank_tests splitfuse_fuzzer
 
 test-sanitizers: sanitized-build ## The C++ tests by Clang, under ASan and UBSan
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_TESTS) $(LIGHT_TESTS)
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_RANK_TESTS)
 
-test-fuzz: sanitized-build ## A short seeded run of the fuzzer
+test-fuzz: sanitized-build ## A short seeded run of each fuzzer
 	$(FUZZER) -seed=1 -runs=3000 -verbosity=0
+	rm -rf build/sanitizers/files && mkdir build/sanitizers/files
+	$(FILE_FUZZER) -seed=1 -runs=10000 -verbosity=0 build/sanitizers/files $(FILE_SEEDS)
 
 fuzz: sanitized-build ## Fuzz for FUZZ_SECONDS, keeping the corpus in build/corpus
 	mkdir -p build/corpus
 	$(FUZZER) -max_total_time=$(FUZZ_SECONDS) build/corpus
+
+fuzz-files: file-fuzzer ## The same for the loader of cache files, in build/file-corpus
+	mkdir -p build/file-corpus
+	$(FILE_FUZZER) -max_total_time=$(FUZZ_SECONDS) build/file-corpus $(FILE_SEEDS)
 
 # TSan cannot see into the OpenMP runtime, so the tests that start its threads are left out.
 test-threads: clang-test-tools ## The concurrency tests under TSan

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "splitfuse/dtype.hpp"
 #include "splitfuse/view.hpp"
@@ -114,6 +115,12 @@ class KVCache {
   void copy_pages(const ConstView& sources, const ConstView& targets);
   /// Copies single tokens in the same way.
   void copy_slots(const ConstView& sources, const ConstView& targets);
+
+  /// Writes one safetensors file with all pages, or with `pages` in their order. `path` changes in
+  /// one step, or not at all. What the system refuses is thrown as a std::system_error.
+  void save(const std::string& path, const ConstView& pages = {}) const;
+  /// A cache that owns its pages, with the saved bits. A damaged or newer file is an `Error`.
+  static KVCache load(const std::string& path);
 
   [[nodiscard]] const CacheGeometry& geometry() const;
   /// The elements of the keys' arrays, and the name of their format.

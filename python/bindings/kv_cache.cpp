@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "arrays.hpp"
+#include "files.hpp"
 #include "format/float8.hpp"
 #include "pickling.hpp"
 #include "splitfuse/limits.hpp"
@@ -184,6 +185,23 @@ void copy(PyCache& self, const IndicesArg& sources, const IndicesArg& targets) {
   (cache.*kCopy)(from.view(), to.view());
 }
 
+void save(PyCache& self, const PathArg& path, const IndicesArg& pages) {
+  const Operation operation("splitfuse.KVCache.save");
+  const Array listed = Array::indices("pages", pages);
+  with_path(path, [&](const std::string& name) {
+    const KVCache& cache = self.checked();
+    const WithoutGil unlocked;
+    cache.save(name, listed.view());
+  });
+}
+
+PyCache load(const PathArg& path) {
+  return with_path(path, [](const std::string& name) {
+    const WithoutGil unlocked;
+    return PyCache(KVCache::load(name));
+  });
+}
+
 Annotated<"splitfuse._types.Array | None"> key_center_of(PyCache& self) {
   const ConstView center = self.checked().key_center();
   if (!center) return nb::none();
@@ -278,6 +296,11 @@ void bind_kv_cache(nb::module_& module) {
            "Copies whole pages, scales included, as if one pair after another.")
       .def("copy_slots", &copy<&KVCache::copy_slots>, "sources"_a, "targets"_a,
            "Copies single tokens, as if one pair after another.")
+      .def("save", &save, "path"_a, "pages"_a = nb::none(),
+           "Writes one safetensors file with all pages, or with `pages` in their order.\n\n"
+           "`path` changes in one step, or not at all.")
+      .def_static("load", &load, "path"_a,
+                  "A cache that owns its pages, with the bits that `save` wrote.")
       .def_prop_ro("num_pages", &size<&CacheGeometry::num_pages>)
       .def_prop_ro("page_size", &size<&CacheGeometry::page_size>)
       .def_prop_ro("num_kv_heads", &size<&CacheGeometry::num_kv_heads>)

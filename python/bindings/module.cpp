@@ -8,6 +8,7 @@ void bind_runtime(nb::module_& module);
 void bind_probes(nb::module_& module);
 void bind_batch(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
+void bind_files(nb::module_& module);
 void bind_plan(nb::module_& module);
 void bind_merge(nb::module_& module);
 void bind_select_keys(nb::module_& module);
@@ -37,9 +38,9 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
 
   // In this order, so that signatures can name the classes before them.
-  for (const auto bind : {bind_runtime, bind_probes, bind_batch, bind_kv_cache, bind_plan,
-                          bind_merge, bind_select_keys, bind_step, bind_sequences, bind_replay,
-                          bind_convolution, bind_communicator, bind_parallel_plan}) {
+  for (const auto bind : {bind_runtime, bind_probes, bind_batch, bind_kv_cache, bind_files,
+                          bind_plan, bind_merge, bind_select_keys, bind_step, bind_sequences,
+                          bind_replay, bind_convolution, bind_communicator, bind_parallel_plan}) {
     bind(module);
   }
 }

@@ -46,7 +46,7 @@ void def_pickle(nb::class_<T> type, Tie tie) {
       "state"_a);
 }
 
-/// A copy of all the pages. The cache that it restores owns them, even if this one wraps arrays.
+/// A cache's state holds the bytes of its file. The cache that it restores owns its pages.
 nb::tuple state_of_cache(PyCache& cache);
 void restore_cache(PyCache* self, const nb::tuple& state);
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, overload
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 import enum
 from typing import Annotated
 
@@ -10,7 +10,7 @@ import numpy
 import numpy.typing
 from numpy.typing import NDArray
 
-from splitfuse._types import Array, ArrayT, Causal, DType, Indices, KernelStats, Numbers, Table, Window
+from splitfuse._types import Array, ArrayT, Causal, DType, Indices, KernelStats, Numbers, Path, Table, Window
 
 
 def set_num_threads(count: int) -> None:
@@ -243,6 +243,17 @@ class KVCache:
     def copy_slots(self, sources: Indices, targets: Indices) -> None:
         """Copies single tokens, as if one pair after another."""
 
+    def save(self, path: Path, pages: Indices | None = None) -> None:
+        """
+        Writes one safetensors file with all pages, or with `pages` in their order.
+
+        `path` changes in one step, or not at all.
+        """
+
+    @staticmethod
+    def load(path: Path) -> KVCache:
+        """A cache that owns its pages, with the bits that `save` wrote."""
+
     @property
     def num_pages(self) -> int: ...
 
@@ -283,6 +294,16 @@ class KVCache:
     def __setstate__(self, state: tuple) -> None: ...
 
     def __repr__(self) -> str: ...
+
+def save_tensors(path: Path, content: str, version: int, metadata: Mapping[str, str], tensors: Mapping[str, tuple[str, Sequence[int], Callable[[], Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]]]]) -> None:
+    """
+    For `PagedCache`: each tensor is its type, its shape and a function that gives its bytes.
+    """
+
+def load_tensors(path: Path, content: str, version: int) -> tuple[dict[str, str], dict[str, tuple[str, list[int], Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu')]]]]:
+    """
+    For `PagedCache`: the metadata, and each tensor's type, shape and bytes.
+    """
 
 class Plan:
     """The work of one step, divided once and run for every layer."""

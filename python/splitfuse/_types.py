@@ -1,5 +1,6 @@
 """The names that signatures use. PyTorch is only imported by type checkers."""
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar
 
@@ -16,6 +17,7 @@ Table: TypeAlias = "Array | Sequence[Indices]"
 Numbers: TypeAlias = "Array | float | Sequence[float] | Sequence[Sequence[float]]"
 DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type[np.generic]"
 Causal: TypeAlias = "bool | Array | Sequence[bool]"
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Window: TypeAlias = int | tuple[int | None, int | None]
 
 

@@ -1,8 +1,10 @@
 #include "capi/boundary.hpp"
 
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <new>
+#include <system_error>
 
 #include "splitfuse/communicator.hpp"
 #include "splitfuse/error.hpp"
@@ -39,6 +41,10 @@ splitfuse_status status_of_exception() noexcept {
     return report(SPLITFUSE_ERROR, error.what());
   } catch (const CommunicationError& error) {
     return report(SPLITFUSE_COMMUNICATION_ERROR, error.what());
+  } catch (const std::system_error& error) {
+    report(SPLITFUSE_SYSTEM_ERROR, error.what());
+    errno = error.code().value();
+    return SPLITFUSE_SYSTEM_ERROR;
   } catch (const std::bad_alloc&) {
     return report(SPLITFUSE_OUT_OF_MEMORY, "out of memory");
   } catch (const std::exception& error) {

@@ -107,6 +107,18 @@ splitfuse_status splitfuse_kv_cache_copy_slots(splitfuse_kv_cache* cache,
   });
 }
 
+splitfuse_status splitfuse_kv_cache_save(const splitfuse_kv_cache* cache, const char* path,
+                                         const splitfuse_view* pages) {
+  return guarded(
+      [&] { required("cache", cache).save(&required("path", path), from_c("pages", pages)); });
+}
+
+splitfuse_status splitfuse_kv_cache_load(const char* path, splitfuse_kv_cache** cache) {
+  return returning("cache", cache, [&] {
+    return new splitfuse_kv_cache{sf::KVCache::load(&required("path", path))};
+  });
+}
+
 splitfuse_status splitfuse_kv_cache_geometry(const splitfuse_kv_cache* cache,
                                              splitfuse_cache_geometry* geometry) {
   return returning("geometry", geometry, [&] {
