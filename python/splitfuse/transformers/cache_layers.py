@@ -3,18 +3,34 @@
 import copy
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from splitfuse.transformers import centers
 from splitfuse.transformers.deferred import resolve
 from splitfuse.transformers.page_table import PageTable, Step
-from splitfuse.transformers.pages import PagedStates, Pages, Stored
+from splitfuse.transformers.pages import Encoding, PagedStates, Pages, Stored
+from splitfuse.transformers.storage import Storage
 from splitfuse.transformers.tensors import by_token, of_one_type
 
 _KEYS, _VALUES = 0, 1
+# The attributes of a `PagedLayer` itself. Any other belongs to the stock layer that it replaces.
+_OURS = {"_empty_table", "storage", "table", "pages", "is_initialized", "_num_forgotten", "_lent"}
+_OURS |= {"_shown", "dtype", "_value_type", "device", "_value_dim"}
+
+
+class Snapshot(NamedTuple):
+    """A layer's live tokens, without the pages, most of which were never written."""
+
+    first_position: int
+    key_type: torch.dtype  # Both as the model gave them.
+    value_type: torch.dtype
+    value_dim: int
+    encoding: Encoding
+    tokens: dict[str, torch.Tensor]  # From `Pages.export`.
 
 
 class PagedLayer(DynamicLayer):
@@ -22,8 +38,8 @@ class PagedLayer(DynamicLayer):
 
     is_croppable = True
 
-    def __init__(self, empty_table: PageTable, stored_type: torch.dtype | None) -> None:
-        self._empty_table, self._stored_type = empty_table, stored_type
+    def __init__(self, empty_table: PageTable, storage: Storage) -> None:
+        self._empty_table, self.storage = empty_table, storage
         PagedLayer.reset(self)
 
     def reset(self) -> None:
@@ -48,8 +64,17 @@ class PagedLayer(DynamicLayer):
             self._store_edits()
         if self.pages is None:
             self.pages = self._allocate(key_states, value_states)
-        num_rows, _, num_tokens, _ = key_states.shape
-        table, pages = self.table.extended(num_rows, num_tokens), self.pages
+        pages = self.pages
+        num_rows, num_heads, num_tokens, head_dim = key_states.shape
+        given = (num_heads, head_dim, value_states.shape[3])
+        if given != (held := (pages.num_heads, pages.head_dim, self._value_dim)):
+            raise ValueError(
+                f"this cache is of another model: its KV heads, key size and value size are "
+                f"{held}, but the model's are {given}"
+            )
+        table = self.table.extended(num_rows, num_tokens)
+        if self.storage.chooses_center:
+            pages = self.pages = self._with_reviewed_center(pages, key_states)
         if table.overwrites:
             for stored in self._lent:
                 stored.move_out_of(pages)
@@ -58,7 +83,6 @@ class PagedLayer(DynamicLayer):
             pages = self.pages = pages.grown(table.num_pages)
         if table.page_copies is not None:
             pages.cache.copy_pages(*table.page_copies)
-        # A layer of latents may have no values, but pages always do.
         values = value_states if self._value_dim > 0 else key_states[..., :1]
         pages.cache.write(*of_one_type(by_token(key_states), by_token(values)), table.new_slots)
         self.table = table
@@ -73,7 +97,17 @@ class PagedLayer(DynamicLayer):
         PagedLayer.lazy_initialization(self, keys, values)
         shape = (1, keys.shape[1], self.table.page_size, keys.shape[3])
         self._value_dim = values.shape[3]
-        return Pages.allocate(shape, max(1, self._value_dim), self._stored_type or keys.dtype)
+        return Pages.allocate(shape, self._value_dim, self.storage, keys.dtype)
+
+    def _with_reviewed_center(self, pages: Pages, new_keys: torch.Tensor) -> Pages:
+        table, start = self.table, self.get_seq_length()
+        if not centers.is_review_due(start, start + new_keys.shape[2], table.window):
+            return pages
+        visible, new = table.visible.slots(table.page_size), resolve(new_keys).transpose(1, 2)
+        center = centers.review(pages, visible, new)
+        if center is pages.encoding.key_center:
+            return pages
+        return pages.centered_on(center, table.held.slots(table.page_size))
 
     def _stand_ins(
         self, pages: Pages, step: Step, key_type: torch.dtype, value_type: torch.dtype
@@ -197,21 +231,52 @@ class PagedLayer(DynamicLayer):
         return layer
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Saves the tokens and not the pages, most of which were never written."""
-        state: dict[str, Any] = self._own_state() | {"table": self._empty_table, "pages": None}
-        tokens = None
-        if self.pages is not None and self.table.rows:
-            retained = self.table.retained
-            tokens = self.pages.export(retained)
-            state["_num_forgotten"] += retained.first_slot
-        return _blank_layer, (_stock_class(type(self)),), (state, tokens)
+        snapshot = self.snapshot()
+        if snapshot is not None:
+            tokens = {name: resolve(array) for name, array in snapshot.tokens.items()}
+            snapshot = snapshot._replace(tokens=tokens)
+        state = self._own_state() | {"table": self._empty_table, "pages": None}
+        return _blank_layer, (stock_class(type(self)),), (state, snapshot)
 
-    def __setstate__(self, saved: tuple[dict[str, Any], dict[str, torch.Tensor] | None]) -> None:
-        state, tokens = saved
+    def __setstate__(self, saved: tuple[dict[str, Any], Any]) -> None:
+        state, snapshot = saved
         self.__dict__.update(state, _lent=WeakSet())
-        if tokens is not None:
-            table = self.table = self.table.extended(*tokens["keys"].shape[:2])
-            self.pages = Pages.holding(tokens, table.step, table.num_pages, table.page_size)
+        if "_stored_type" in state:  # An older pickle, with its bare tokens.
+            self.storage = Storage.plain(self.__dict__.pop("_stored_type"))
+            if snapshot is not None:
+                self._hold(snapshot, Encoding())
+        elif snapshot is not None:
+            self.restore(snapshot)
+
+    def snapshot(self) -> Snapshot | None:
+        """None without tokens. It reads the pages, and so is good only until the next change."""
+        self._store_edits()
+        if self.pages is None or not self.table.rows or self.table.length == 0:
+            return None
+        retained = self.table.retained
+        return Snapshot(
+            self._num_forgotten + retained.first_slot,
+            self.dtype,
+            self._value_type,
+            self._value_dim,
+            self.pages.encoding,
+            self.pages.export(retained),
+        )
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Only for an empty layer."""
+        self._num_forgotten, self._value_dim = snapshot.first_position, snapshot.value_dim
+        self.dtype, self._value_type = snapshot.key_type, snapshot.value_type
+        self.device, self.is_initialized = torch.device("cpu"), True
+        self._hold(snapshot.tokens, snapshot.encoding)
+
+    def _hold(self, tokens: dict[str, torch.Tensor], encoding: Encoding) -> None:
+        table = self.table = self.table.extended(*tokens["keys"].shape[:2])
+        self.pages = Pages.holding(tokens, encoding, table.step, table.num_pages, table.page_size)
+
+    def stock_state(self) -> dict[str, Any]:
+        """What the stock layer keeps beside K and V, such as an indexer's keys."""
+        return {name: value for name, value in vars(self).items() if name not in _OURS}
 
     def _own_state(self) -> dict[str, Any]:
         self._store_edits()
@@ -247,12 +312,12 @@ def can_replace(stock: Any) -> bool:
     )
 
 
-def replacement(stock: Any, empty_table: PageTable, stored_type: torch.dtype | None) -> PagedLayer:
+def replacement(stock: Any, empty_table: PageTable, storage: Storage) -> PagedLayer:
     """A paged layer with the settings of `stock`, which must be empty."""
     layer = _blank_layer(type(stock))
     ours = ("keys", "values", "cumulative_length")
     layer.__dict__.update({name: value for name, value in vars(stock).items() if name not in ours})
-    PagedLayer.__init__(layer, empty_table, stored_type)
+    PagedLayer.__init__(layer, empty_table, storage)
     return layer
 
 
@@ -270,7 +335,7 @@ def _paged_class(stock: type) -> type[PagedLayer]:
     return type(f"Paged{stock.__name__}", (stock, paged), {"_layer_type": None})
 
 
-def _stock_class(paged: type) -> type:
+def stock_class(paged: type) -> type:
     return next(base for base in paged.__mro__ if not issubclass(base, PagedLayer))
 
 

@@ -65,13 +65,20 @@ class PageTable:
         return Step(self.length, self.length, self.first_visible(self.length), self._pages)
 
     @property
+    def held(self) -> Step:
+        """All the keys whose pages have not been released."""
+        num_released = int((self._pages < 0).cumprod(1).sum(1).max(initial=0))
+        return Step(self.length, self.length, num_released * self.page_size, self._pages)
+
+    @property
     def retained(self) -> Step:
-        """The visible keys, and those that a rollback may need."""
-        num_released = int((self._pages < 0).cumprod(1).sum(1).max())
-        first = self.first_visible(self.length - self.max_rollback)
-        return Step(
-            self.length, self.length, max(first, num_released * self.page_size), self._pages
-        )
+        """The visible keys, and those that a rollback may need.
+
+        They start with a page, since a key's place in its page has a say in the rounding.
+        """
+        needed = self.first_visible(self.length - self.max_rollback)
+        first = max(needed - needed % self.page_size, self.held.first_slot)
+        return Step(self.length, self.length, first, self._pages)
 
     def extended(self, num_rows: int, num_tokens: int) -> "PageTable":
         table = self._successors.get((num_rows, num_tokens))

@@ -1,52 +1,92 @@
 """One layer's memory in a `PagedCache`, and the tensors that stand in for its content."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import splitfuse as sf
-from splitfuse.transformers.deferred import Deferred
+from splitfuse._core import block_size
+from splitfuse._formats import FLOAT_FORMATS, SCALED_FORMATS
+from splitfuse.transformers.deferred import Deferred, resolve
 from splitfuse.transformers.page_table import Step
+from splitfuse.transformers.storage import Storage
+
+_SLOTS_AT_A_TIME = 4096
+
+
+class Encoding(NamedTuple):
+    """What `KVCache.wrap` needs besides the arrays. Without names, each array has its own type."""
+
+    dtype: str | None = None
+    value_dtype: str | None = None
+    rotate: bool = False
+    key_center: torch.Tensor | None = None
 
 
 class Pages:
     """One layer's keys and values, in tensors that longer ones replace as the pool grows."""
 
-    def __init__(self, arrays: dict[str, Any]) -> None:
-        """`arrays` are the arguments of `KVCache.wrap`."""
+    def __init__(self, arrays: dict[str, Any], encoding: Encoding) -> None:
+        """Together they are the arguments of `KVCache.wrap`."""
         self.arrays = arrays
-        self.cache = sf.KVCache.wrap(**arrays)
-        self.num_pages, self.num_heads, _, self.head_dim = arrays["keys"].shape
+        self.cache = cache = sf.KVCache.wrap(**arrays, **encoding._asdict())
+        self.encoding = encoding._replace(dtype=cache.dtype, value_dtype=cache.value_dtype)
+        self.num_pages, self.num_heads = cache.num_pages, cache.num_kv_heads
+        self.head_dim = cache.head_dim
 
     @staticmethod
-    def allocate(shape: tuple[int, int, int, int], value_dim: int, dtype: torch.dtype) -> "Pages":
+    def allocate(
+        shape: tuple[int, int, int, int], value_dim: int, storage: Storage, key_type: torch.dtype
+    ) -> "Pages":
         """`shape` is that of the keys: [pages, heads, page_size, head_dim]."""
-        arrays = {"keys": _empty(shape, dtype), "values": _empty((*shape[:3], value_dim), dtype)}
-        if dtype == torch.int8:
-            arrays |= {
-                f"{side}_scale": _empty(shape[:3], torch.float32) for side in ("key", "value")
-            }
-        return Pages(arrays)
+        dtype, value_dtype = storage.formats(key_type)
+        if value_dim == 0:  # A layer of latents may have no values, but pages always do.
+            value_dim, value_dtype = 1, "float32"
+        arrays = _rows("key", shape, dtype) | _rows("value", (*shape[:3], value_dim), value_dtype)
+        return Pages(arrays, Encoding(dtype, value_dtype, storage.rotate, storage.key_center))
 
     def grown(self, num_pages: int) -> "Pages":
-        arrays = {}
+        arrays = self._blank_arrays(num_pages)
         for name, old in self.arrays.items():
-            arrays[name] = _empty((num_pages, *old.shape[1:]), old.dtype)
             arrays[name][: len(old)] = old
-        return Pages(arrays)
+        return Pages(arrays, self.encoding)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Pages":
         return self.grown(self.num_pages)
 
+    def keys_in(self, slots: np.ndarray) -> torch.Tensor:
+        """Float32 [slots, heads, dim]"""
+        return torch.as_tensor(self.cache.read(slots)[0])
+
+    def centered_on(self, center: torch.Tensor | None, slots: np.ndarray) -> "Pages":
+        """New pages with the tokens in `slots`. Only heads whose centre moves are rounded again."""
+        pages = Pages(self._blank_arrays(self.num_pages), self.encoding._replace(key_center=center))
+        zero = torch.zeros(self.num_heads, self.head_dim, dtype=torch.float32)
+        before, after = (zero if c is None else c for c in (self.encoding.key_center, center))
+        unmoved = (before == after).all(1).nonzero()[:, 0].tolist()
+        slots = np.unique(slots)  # Beams share theirs.
+        for start in range(0, len(slots), _SLOTS_AT_A_TIME):
+            some = slots[start : start + _SLOTS_AT_A_TIME]
+            pages.cache.write(*self.cache.read(some), some)
+        used = torch.from_numpy(np.unique(slots // self.cache.page_size))
+        for name, old in self.arrays.items():
+            for head in unmoved if name.startswith("key") else range(self.num_heads):
+                pages.arrays[name][used, head] = old[used, head]
+        return pages
+
     def export(self, step: Step) -> dict[str, torch.Tensor]:
         """The step's tokens just as they are stored: [rows, tokens, heads, ...] of each array."""
         pages, places = _places(step, self.cache.page_size)
-        return {name: array[pages, :, places] for name, array in self.arrays.items()}
+        return {name: _Tokens.of(array, pages, places) for name, array in self.arrays.items()}
 
     @staticmethod
     def holding(
-        exported: dict[str, torch.Tensor], step: Step, num_pages: int, page_size: int
+        exported: dict[str, torch.Tensor],
+        encoding: Encoding,
+        step: Step,
+        num_pages: int,
+        page_size: int,
     ) -> "Pages":
         """New pages, with what `export` gave in the slots of `step`."""
         pages, places = _places(step, page_size)
@@ -54,8 +94,45 @@ class Pages:
         for name, tokens in exported.items():
             _, _, num_heads, *channels = tokens.shape
             arrays[name] = _empty((num_pages, num_heads, page_size, *channels), tokens.dtype)
-            arrays[name][pages, :, places] = tokens
-        return Pages(arrays)
+            arrays[name][pages, :, places] = resolve(tokens)
+        return Pages(arrays, encoding)
+
+    def _blank_arrays(self, num_pages: int) -> dict[str, torch.Tensor]:
+        return {
+            name: _empty((num_pages, *old.shape[1:]), old.dtype)
+            for name, old in self.arrays.items()
+        }
+
+
+class _Tokens(Deferred):
+    """Copied out only when their turn comes, so that saving a cache does not double its memory."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, *source: torch.Tensor) -> None:
+        self._source = source
+
+    @staticmethod
+    def of(array: torch.Tensor, pages: torch.Tensor, places: torch.Tensor) -> "_Tokens":
+        shape = (*pages.shape, array.shape[1], *array.shape[3:])
+        return _Tokens(shape, array.dtype, array, pages, places)
+
+    def compute(self) -> torch.Tensor:
+        array, pages, places = self._source
+        return array[pages, :, places]
+
+
+def _rows(side: str, shape: tuple[int, ...], dtype: str) -> dict[str, torch.Tensor]:
+    """The arrays of the keys or of the values. `shape` ends with a row's channels."""
+    channels, elements = block_size(dtype)
+    if shape[3] % channels != 0:
+        raise ValueError(
+            f"the model's {side}s have size {shape[3]}, but {dtype} needs a multiple of {channels}"
+        )
+    # Raw bytes for fp8 too, whose tensors PyTorch cannot unpickle.
+    element = getattr(torch, dtype) if dtype in (*FLOAT_FORMATS, "int8") else torch.uint8
+    arrays = {f"{side}s": _empty((*shape[:3], shape[3] // channels * elements), element)}
+    if dtype in SCALED_FORMATS:
+        arrays[f"{side}_scale"] = _empty(shape[:3], torch.float32)
+    return arrays
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -89,7 +166,8 @@ class Stored:
         num_rows, num_keys = len(step.page_table), step.end - step.first_slot
         page_each = np.arange(num_rows, dtype=np.int32)[:, None]
         self.step = Step(step.start - step.first_slot, num_keys, 0, page_each)
-        self.cache = Pages.holding(pages.export(step), self.step, num_rows, num_keys).cache
+        tokens = pages.export(step)
+        self.cache = Pages.holding(tokens, pages.encoding, self.step, num_rows, num_keys).cache
 
 
 class PagedStates(Deferred):

@@ -26,9 +26,12 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 import splitfuse as sf
 from splitfuse.distributed import CommunicationError, Grid, ParallelPlan, TorchCommunicator
+from splitfuse.transformers import centers
 from splitfuse.transformers.cache import CACHE_KEYWORD
 from splitfuse.transformers.keywords import read_keywords
 from splitfuse.transformers.masks import StepMask, none_means_all_keys
+from splitfuse.transformers.pages import Pages
+from splitfuse.transformers.storage import KeyCenters, Storage
 from splitfuse.transformers.tensors import by_token, of_one_type
 
 __all__ = ["ShardedCache", "spread"]
@@ -46,12 +49,14 @@ def spread(
     *,
     max_length: int,
     dtype: torch.dtype | str | None = None,
+    value_dtype: torch.dtype | str | None = None,
+    rotate: bool | None = None,
+    key_center: KeyCenters = "auto",
 ) -> Iterator["ShardedCache"]:
     """Lets a causal language model run on all ranks together, with the cache that this yields.
 
-    `max_length` bounds each request, prompt and answer together. `dtype` is that of the cache, and
-    by default that of the model's keys. All ranks get rank 0's logits, so with the same seed they
-    choose the same tokens.
+    `max_length` bounds each request, prompt and answer together. The other options are those of
+    `PagedCache`. All ranks get rank 0's logits, so with the same seed they choose the same tokens.
     """
     title = type(model).__name__
     head = model.get_output_embeddings()
@@ -59,7 +64,12 @@ def spread(
         raise ValueError(f"{title} cannot be spread over ranks: it is no causal language model")
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise ValueError(f"{title} cannot be spread over ranks: it takes no position_ids")
-    cache = ShardedCache(model, communicator, max_length, dtype)
+    formats: dict[str, Any] = {
+        "value_dtype": value_dtype,
+        "rotate": rotate,
+        "key_center": key_center,
+    }
+    cache = ShardedCache(model, communicator, max_length, dtype, **formats)
     with ExitStack() as stack:
         stack.callback(model.set_attn_implementation, model.config._attn_implementation)
         model.set_attn_implementation(NAME)
@@ -79,6 +89,7 @@ class _Step:
     batch: sf.Batch
     width: int  # The columns of the input, padding included.
     wanted: torch.Tensor  # [requests, kept]: the batch's tokens that get logits.
+    reviews_centers: bool
     planned: set[Hashable] = field(default_factory=set)
     num_attended: int = 0
 
@@ -92,6 +103,10 @@ class ShardedCache(Cache):
         communicator: TorchCommunicator,
         max_length: int,
         dtype: torch.dtype | str | None,
+        *,
+        value_dtype: torch.dtype | str | None = None,
+        rotate: bool | None = None,
+        key_center: KeyCenters = "auto",
     ) -> None:
         if max_length < 1:
             raise ValueError(f"max_length is {max_length}, but must be at least 1")
@@ -108,13 +123,14 @@ class ShardedCache(Cache):
         self._shard = self._grid.shard(communicator.rank)
         self._max_length = max_length
         self._pages_each = max(1, -(-self._shard.local_length(max_length) // _PAGE_SIZE))
-        self._dtype = dtype
+        self._storage = Storage.chosen(dtype, value_dtype, rotate, key_center)
+        self._storages = dict(enumerate(self._storage.by_layer(key_center, len(stock_layers))))
         self.reset()
 
     def reset(self) -> None:
         self._width = 0
         self._lengths: np.ndarray | None = None
-        self._caches: list[sf.KVCache] = []  # In the order in which the model attends.
+        self._pages: list[Pages] = []  # In the order in which the model attends.
         self._plans: dict[Hashable, ParallelPlan] = {}
         self._step: _Step | None = None
 
@@ -127,7 +143,7 @@ class ShardedCache(Cache):
     @property
     def num_bytes(self) -> int:
         """This rank's pages, over all layers."""
-        return sum(cache.num_bytes for cache in self._caches)
+        return sum(pages.cache.num_bytes for pages in self._pages)
 
     def _plan(
         self, kind: Hashable, cache: sf.KVCache, num_q_heads: int, **options: Any
@@ -164,7 +180,8 @@ class ShardedCache(Cache):
         keep = inputs.pop("logits_to_keep", None)
         columns = keep if torch.is_tensor(keep) else slice(-(keep or 0), None)
         token_of = (is_real.flatten().cumsum(0) - 1).clamp(min=0).view(num_requests, width)
-        self._step = _Step(sf.Batch(q_lens, kv_lens, pages), width, token_of[:, columns])
+        is_due = centers.is_review_due(self._width, self._width + width)
+        self._step = _Step(sf.Batch(q_lens, kv_lens, pages), width, token_of[:, columns], is_due)
         # Rows do not depend on a layer's sizes, which are not known before it attends.
         row_tokens = self._plan(
             "rows", sf.KVCache(pages.size, _PAGE_SIZE, 1, 1, "int8"), 1
@@ -221,15 +238,35 @@ class ShardedCache(Cache):
         step = self._step
         if step is None:
             raise ValueError("inside `spread`, call the model itself and not a part of it")
-        if step.num_attended == len(self._caches):
-            sizes = (step.batch.num_requests * self._pages_each, _PAGE_SIZE, k.shape[1], k.shape[2])
-            self._caches.append(sf.KVCache(*sizes, self._dtype or k.dtype, value_dim=v.shape[2]))
-        cache = self._caches[step.num_attended]
+        index = step.num_attended
+        storage = self._storages.get(index, self._storage)
+        if index == len(self._pages):
+            shape = (step.batch.num_requests * self._pages_each, k.shape[1], _PAGE_SIZE, k.shape[2])
+            self._pages.append(Pages.allocate(shape, v.shape[2], storage, k.dtype))
+        if storage.chooses_center and step.reviews_centers:
+            self._pages[index] = self._with_reviewed_center(self._pages[index], k)
+        cache = self._pages[index].cache
         step.num_attended += 1
         causal, window = pattern
         kind = (pattern, q.shape[1], k.shape[1:], v.shape[2])
         plan = self._plan(kind, cache, q.shape[1], causal=causal, window=window)
         return plan.run(q, k, v, cache, **options)
+
+    def _with_reviewed_center(self, pages: Pages, new_keys: torch.Tensor) -> Pages:
+        """Ranks exchange keys as they are stored, so all take the centre that rank 0 chooses."""
+        lengths = np.array([] if self._lengths is None else self._lengths, np.int64)
+        held = np.array([self._shard.local_length(length) for length in lengths.tolist()], np.int64)
+        places, requests = np.nonzero(np.arange(held.max(initial=0))[:, None] < held)
+        slots = requests * self._pages_each * _PAGE_SIZE + places  # The earliest come first.
+        current = chosen = pages.encoding.key_center
+        if self._communicator.rank == 0:
+            chosen = centers.review(pages, slots[None], new_keys[None])
+        zero = torch.zeros(pages.num_heads, pages.head_dim, dtype=torch.float32)
+        center = (zero if chosen is None else chosen).clone()
+        self._share(center, "a centre for the keys was")
+        if torch.equal(center, zero if current is None else current):
+            return pages
+        return pages.centered_on(center if center.any() else None, slots)
 
     def _gather_states(self, head: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         if self._step is None:
@@ -245,13 +282,17 @@ class ShardedCache(Cache):
         self._lengths = np.asarray(step.batch.kv_lens)
         # Unlike CPUs round differently, and ranks that chose different tokens would mix two texts.
         logits = next(part for part in output[:2] if part.ndim == 3)  # A loss may come first.
+        self._share(logits, "the logits were")
+
+    def _share(self, tensor: torch.Tensor, what: str) -> None:
+        """Gives every rank the values of rank 0."""
         group, patience = self._communicator.group, timedelta(seconds=self._communicator.timeout)
         try:
-            work = dist.broadcast(logits, group=group, group_src=0, async_op=True)
+            work = dist.broadcast(tensor, group=group, group_src=0, async_op=True)
             assert work is not None
             work.wait(patience)
         except RuntimeError as error:
-            raise CommunicationError("a rank was lost while the logits were shared") from error
+            raise CommunicationError(f"a rank was lost while {what} shared") from error
 
 
 class _Layer(DynamicLayer):

@@ -72,6 +72,22 @@ def padded_batch_in_chunks(communicator, make_model):
     assert model.config._attn_implementation == "eager"
 
 
+def quantised_keys_with_a_bias(communicator):
+    """The bias turns, so the ranks change their centre together more than once."""
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    model, ids = tiny("qwen2", head_dim=64, rope_parameters=rope), torch.arange(1, 97).repeat(2, 2)
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.bias.data[[31, 63]] = 300
+    expected = model(ids).logits
+    for options, is_close in [({}, True), ({"key_center": None}, False)]:
+        formats = {"dtype": "int8", "value_dtype": "float16", **options}
+        with spread(model, communicator, max_length=192, **formats) as cache:
+            steps = ids.split([1, 2, 60, 1, 128], 1)
+            found = torch.cat([model(part, **{CACHE_KEYWORD: cache}).logits for part in steps], 1)
+        assert ((found - expected).norm() < 0.03 * expected.norm()) == is_close
+        assert cache.num_bytes == 2 * 2 * 2 * 128 * (64 + 4 + 2 * 64)
+
+
 def refusals(communicator):
     model, ids = tiny("llama"), torch.ones(1, 20, dtype=torch.long)
     with spread(model, communicator, max_length=24) as cache:
@@ -102,6 +118,7 @@ def main():
         lambda: tiny("gpt2"),
     ):
         padded_batch_in_chunks(by_size[4], make_model)
+    quantised_keys_with_a_bias(by_size[4])
     refusals(by_size[4])
     smollm2(by_size)
     dist.barrier()
