@@ -7,7 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from splitfuse._extras import require
+from splitfuse._formats import FORMATS, QUANTIZED_FORMATS
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
+from splitfuse.cli.outputs import require_writable
 from splitfuse.cli.prompt import read_prompt
 from splitfuse.cli.ranks import count_ranks, generate_on_ranks, has_prompt
 
@@ -20,11 +22,7 @@ class WeightType(Enum):
     FLOAT16 = "float16"
 
 
-class CacheType(Enum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-    INT8 = "int8"
+CacheType = Enum("CacheType", {name.upper(): name for name in FORMATS})  # type: ignore[misc]
 
 
 def generate(
@@ -47,8 +45,18 @@ def generate(
     kv_dtype: Annotated[
         CacheType | None,
         Option(
-            metavar="TYPE", help="The KV cache: one of those, or int8.", show_default="as --dtype"
+            metavar="TYPE",
+            help=f"The KV cache: one of those, {', '.join(QUANTIZED_FORMATS)}.",
+            show_default="as --dtype",
         ),
+    ] = None,
+    value_dtype: Annotated[
+        CacheType | None,
+        Option(metavar="TYPE", help="The cache's values alone.", show_default="as --kv-dtype"),
+    ] = None,
+    cache: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Reuse the prompt that this file holds, and save this one."),
     ] = None,
     max_new_tokens: Annotated[
         int,
@@ -83,9 +91,14 @@ def generate(
     """Generate text with a Transformers model. Text goes to stdout, and speeds to stderr."""
     if temperature != 0 and not 1e-6 <= temperature <= 1e6:
         raise ValueError(f"--temperature is {temperature}, but must be 0, or from 1e-6 to 1e6")
+    if compare and cache:
+        raise ValueError("--compare times the whole prompt, so it does not go with --cache")
+    key_format = (kv_dtype or dtype).value
+    value_format = (value_dtype or kv_dtype or dtype).value
     if (num_ranks := count_ranks(ranks)) > 1:
-        if compare:
-            raise ValueError(f"--compare needs a single rank, but there are {num_ranks}")
+        if compare or cache:
+            option = "--compare" if compare else "--cache"
+            raise ValueError(f"{option} needs a single rank, but there are {num_ranks}")
         generate_on_ranks(
             num_ranks,
             text=read_prompt(prompt, file, encoding, raw=not chat) if has_prompt() else None,
@@ -93,13 +106,16 @@ def generate(
             dtype=dtype.value,
             chat=chat,
             timeout=timeout,
-            kv_dtype=(kv_dtype or dtype).value,
+            kv_dtype=key_format,
+            value_dtype=value_format,
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             seed=seed,
         )
         return
 
+    if cache and not cache.is_file():  # One that is there may be only for reading.
+        require_writable("--cache", cache)
     text = read_prompt(prompt, file, encoding, raw=not chat)
     with exit_at_once_on_interrupt():
         require("transformers", "torch", "transformers")
@@ -112,12 +128,15 @@ def generate(
         model=network,
         tokenizer=tokenizer,
         prompt_ids=models.encode(network, tokenizer, text, chat=chat),
-        kv_dtype=(kv_dtype or dtype).value,
+        kv_dtype=key_format,
+        value_dtype=value_format,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
     )
     if compare:
         generation.compare(task, terminal)
+    elif cache:
+        generation.run_with_file(task, terminal, cache)
     else:
         generation.run(task, terminal)

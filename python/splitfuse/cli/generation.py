@@ -1,13 +1,17 @@
 """Runs `splitfuse generate`: streams the text and reports the speeds."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, TextStreamer
 
+from splitfuse._formats import describe_pair
 from splitfuse.cli.models import context_length
+from splitfuse.cli.saved_prompt import SavedPrompt
+from splitfuse.transformers.cache import CACHE_KEYWORD, PagedCache
 from splitfuse.transformers.timing import Generation, time_generation
 
 
@@ -22,6 +26,12 @@ class Task:
     max_new_tokens: int
     temperature: float = 0.0
     seed: int = 0
+    value_dtype: str | None = None
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        """Those of keys and values."""
+        return self.kv_dtype, self.value_dtype or self.kv_dtype
 
 
 @dataclass(frozen=True)
@@ -42,25 +52,55 @@ class Terminal:
 
 def run(task: Task, terminal: Terminal, *, stock: bool = False, **options: Any) -> Generation:
     """Generates once. `options` go to `time_generation`."""
+    _announce(task, terminal, task.prompt_ids.shape[1], stock=stock)
+    if not stock and CACHE_KEYWORD not in options:
+        cache = PagedCache(task.model.config, task.kv_dtype, value_dtype=task.value_dtype)
+        options[CACHE_KEYWORD] = cache
+    result = _answer(task, terminal, stock=stock, **options)
+    terminal.note(_speeds(result))
+    return result
+
+
+def run_with_file(task: Task, terminal: Terminal, path: Path) -> None:
+    """Computes only the part of the prompt that the file lacks, and saves it before the answer."""
+    saved = SavedPrompt(path, task.model, task.formats, terminal.note)
+    tokens = task.prompt_ids[0, :-1].tolist()
+    num_reused = saved.resume(tokens)
+    num_new = len(tokens) + 1 - num_reused
+    _announce(task, terminal, num_new)
+    seconds = saved.compute(tokens) if num_reused < len(tokens) else 0.0
+    failure = None
+    try:
+        saved.save(tokens)
+    except OSError as error:  # The prompt may have taken minutes, so it still gets its answer.
+        failure = error
+    result = _answer(task, terminal, **{CACHE_KEYWORD: saved.cache})
+    seconds += result.prefill_seconds
+    terminal.note(_speeds(replace(result, prompt_length=num_new, prefill_seconds=seconds)))
+    if failure is not None:
+        raise OSError(f"cannot save {path}: {failure.strerror}") from failure
+
+
+def _announce(task: Task, terminal: Terminal, num_tokens: int, *, stock: bool = False) -> None:
+    name = "Stock attention" if stock else f"splitfuse, {describe_pair(*task.formats)} cache"
+    terminal.note(f"\n{name}: reading {num_tokens:,} prompt tokens")
+
+
+def _answer(task: Task, terminal: Terminal, **options: Any) -> Generation:
     prompt_length = task.prompt_ids.shape[1]
     room = context_length(task.model) - prompt_length
-    name = "Stock attention" if stock else f"splitfuse, {task.kv_dtype} cache"
-    terminal.note(f"\n{name}: reading {prompt_length:,} prompt tokens")
     if task.temperature > 0:
         torch.manual_seed(task.seed % 2**64)
         options |= {"do_sample": True, "temperature": task.temperature}
     result = time_generation(
         task.model,
         task.prompt_ids,
-        stock=stock,
-        kv_dtype=None if stock else task.kv_dtype,
         max_new_tokens=min(task.max_new_tokens, room),
         streamer=terminal.streamer(task.tokenizer),
         **options,
     )
     if len(result.tokens) == room < task.max_new_tokens:
         terminal.note(f"Stopped early: the model takes {prompt_length + room:,} tokens in all")
-    terminal.note(_speeds(result))
     return result
 
 

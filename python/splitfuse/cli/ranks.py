@@ -77,7 +77,8 @@ def generate_on_rank(
     task = generation.Task(network, tokenizer, prompt_ids, **task_options)
 
     length = min(prompt_ids.shape[1] + task.max_new_tokens, models.context_length(network))
-    with spread(network, communicator, max_length=length, dtype=task.kv_dtype) as cache:
+    formats: dict[str, Any] = {"dtype": task.kv_dtype, "value_dtype": task.value_dtype}
+    with spread(network, communicator, max_length=length, **formats) as cache:
         generation.run(task, terminal, attention=NAME, **{CACHE_KEYWORD: cache})
     held = f"{cache.num_local_tokens:,} of {cache.get_seq_length():,} cached tokens"
     sent = f"{communicator.bytes_sent / 1e6:,.1f} MB"
