@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from matplotlib.ticker import FuncFormatter
 
 from .results import OURS, Report, Result, Spread, Timing
 
-_OURS_COLOUR, _INK, _FAINT = "#8fb8f5", "#24292f", "#6e7781"
+OURS_COLOUR, _INK, _FAINT = "#8fb8f5", "#24292f", "#6e7781"
 # Shapes as well as colours, so that the peers can be told apart in any light.
 _PEER_MARKS = (
     ("o", "#c77700"),
@@ -35,8 +37,7 @@ def save_chart(report: Report, path: Path) -> None:
         title += f": the worst {_MAX_ROWS} of {len(rows)}"
         rows = sorted(rows, key=lambda row: row[1])[:_MAX_ROWS]
 
-    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        figure = Figure(figsize=(8, 1.25 + 0.25 * len(rows)), layout="constrained")
+    with drawing(path, (8, 1.25 + 0.25 * len(rows))) as figure:
         axes = figure.subplots()
         _draw_ours(axes, rows)
         _draw_peers(axes, rows)
@@ -46,23 +47,31 @@ def save_chart(report: Report, path: Path) -> None:
         )
         handles = [*axes.containers, *axes.collections]
         figure.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False)
+
+
+@contextmanager
+def drawing(path: Path, inches: tuple[float, float]) -> Iterator[Figure]:
+    """A figure in our style, which is saved at the end."""
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=inches, layout="constrained")
+        yield figure
         figure.savefig(path, dpi=160, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
 def _draw_ours(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
     medians = [speedup.median for _, speedup in rows]
-    axes.barh(range(len(rows)), medians, height=0.66, color=_OURS_COLOUR, label=OURS, zorder=2)
+    axes.barh(range(len(rows)), medians, height=0.66, color=OURS_COLOUR, label=OURS, zorder=2)
     for row, (result, speedup) in enumerate(rows):
         axes.plot([speedup.low, speedup.high], [row, row], color=_INK, linewidth=0.8, zorder=3)
         ratio = f"{speedup.median:.2f}\N{MULTIPLICATION SIGN}"
-        _label(axes, ratio, (max(speedup.high, 1), row), "data", fontweight="bold")
+        label(axes, ratio, (max(speedup.high, 1), row), "data", fontweight="bold")
         if share := result.share_of_limit:
             text = f"{share.median:.0%} of the limit"
-            _label(axes, text, (1, row), axes.get_yaxis_transform(), color=_FAINT)
+            label(axes, text, (1, row), axes.get_yaxis_transform(), color=_FAINT)
     axes.set_xlim(0, 1.11 * max(1, *(speedup.high for _, speedup in rows)))
 
 
-def _label(axes: Axes, text: str, at: tuple[float, int], coordinates: Any, **style: Any) -> None:
+def label(axes: Axes, text: str, at: tuple[float, int], coordinates: Any, **style: Any) -> None:
     axes.annotate(text, at, (7, 0), coordinates, "offset points", va="center", **style)
 
 
@@ -81,10 +90,14 @@ def _relative_speed(result: Result, speedup: Spread, peer: Timing) -> float:
 
 
 def _draw_frame(axes: Axes, names: list[str]) -> None:
+    draw_rows(axes, names)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}\N{MULTIPLICATION SIGN}"))
+    axes.axvline(1, color=_FAINT, linewidth=0.8, zorder=1)
+
+
+def draw_rows(axes: Axes, names: list[str]) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}\N{MULTIPLICATION SIGN}"))
     axes.tick_params(length=0, labelcolor=_INK)
     axes.grid(axis="x", color="#e6e9ed", zorder=0)
-    axes.axvline(1, color=_FAINT, linewidth=0.8, zorder=1)
     axes.spines[:].set_visible(False)

@@ -50,13 +50,21 @@ def attention_shape(name: str) -> dict[str, Any]:
     }
 
 
-def _load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tensor]:
-    """The prompt is real prose that every Python has: its own language reference."""
-    model, tokenizer = models.load(name, "float32")
+def reference_text(model: Any, tokenizer: Any, length: int, room: int = 0) -> Tensor:
+    """[1, length] tokens of real prose that every Python has: its own language reference."""
     if length + room > (limit := models.context_length(model)):
-        raise ValueError(f"{name} takes {limit:,} tokens, but this needs {length + room:,}")
+        raise ValueError(
+            f"{model.name_or_path} takes {limit:,} tokens, but this needs {length + room:,}"
+        )
     ids = tokenizer.encode("\n".join(topics.values())[: 16 * length], verbose=False)
-    return model, torch.tensor([ids[:length]])
+    if len(ids) < length:
+        raise ValueError(f"the text has {len(ids):,} tokens, but this needs {length:,}")
+    return torch.tensor([ids[:length]])
+
+
+def _load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tensor]:
+    model, tokenizer = models.load(name, "float32")
+    return model, reference_text(model, tokenizer, length, room)
 
 
 @functools.cache

@@ -91,7 +91,7 @@ def _ceiling(name: str, rates: list[float]) -> str:
     return f"{name} {median:.0f} {unit} ({low:.0f}-{high:.0f})"
 
 
-def _milliseconds(seconds: float) -> str:
+def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
 
 
@@ -109,9 +109,9 @@ def _times(results: Sequence[Result], title: str = "Milliseconds per call") -> T
     rows = [
         [
             result.name,
-            *(_milliseconds(each.median) if each else "" for each in _contenders(result, peers)),
+            *(milliseconds(each.median) if each else "" for each in _contenders(result, peers)),
             format_ratio(speedup) if (speedup := result.speedup) else "",
-            _milliseconds(statistics.median(result.limit_seconds)) if result.limit_seconds else "",
+            milliseconds(statistics.median(result.limit_seconds)) if result.limit_seconds else "",
             f"{share.median:.0%}" if (share := result.share_of_limit) else "",
         ]
         for result in results

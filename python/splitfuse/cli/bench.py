@@ -1,6 +1,7 @@
 """`splitfuse bench`: its options. The work is in `splitfuse.bench`."""
 
-import os
+import sys
+from collections.abc import Iterable
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,16 +12,19 @@ from typer import Argument, Option
 from splitfuse._extras import require
 from splitfuse.bench import sweeps, workloads
 from splitfuse.bench.case import Case
+from splitfuse.bench.format_report import FORMATS_WORKLOAD, FormatReport, parse_pairs
 from splitfuse.bench.results import Report
-from splitfuse.bench.tables import parts_to_markdown, print_parts, print_report, to_markdown
+from splitfuse.bench.tables import Table, parts_to_markdown, print_parts, print_report, to_markdown
 from splitfuse.bench.workloads import MODEL, Workload
 from splitfuse.cli.generate import DEFAULT_MODEL, CacheType, WeightType
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
+from splitfuse.cli.outputs import require_writable
 
 _SHAPE, _METHOD, _OUTPUT = "Shape", "Method", "Output"
 _RESHAPED_BY_DEFAULT = ("decode/page128", "verify", "prefill/2048", "chunk/512")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 _PIPE_WIDTH = 200
+_LOAD_TAKES_NO_MORE = "--load shows a saved run, and takes only the output options"
 
 
 class Sweep(Enum):
@@ -44,7 +48,7 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[WORKLOAD]...",
-            help="Such as decode or prefill/2048. By default, all but model.",
+            help="Such as decode or prefill/2048. By default, all but model and formats.",
         ),
     ] = None,
     *,
@@ -77,11 +81,21 @@ def bench(
         WeightType | None, Option(help="The type of the query.", rich_help_panel=_SHAPE)
     ] = None,
     kv_dtype: Annotated[
-        CacheType | None, Option(help="The type of the cache.", rich_help_panel=_SHAPE)
+        CacheType | None,
+        Option(metavar="TYPE", help="The format of the cache.", rich_help_panel=_SHAPE),
     ] = None,
     layout: Annotated[
         Layout | None, Option(help="Heads first or tokens first.", rich_help_panel=_SHAPE)
     ] = None,
+    formats: Annotated[
+        str | None,
+        Option(
+            help="For formats: those to compare, as KEYS[/VALUES], such as int8,int8/int4.",
+            show_default="all",
+            rich_help_panel=_SHAPE,
+        ),
+    ] = None,
+    tokens: Annotated[int | None, _size("For formats: the length of the text.")] = None,
     peers: Annotated[
         str,
         Option(
@@ -133,6 +147,23 @@ def bench(
     }
     shape = {name: value for name, value in given.items() if value is not None}
     _check_outputs(json, chart)
+    if FORMATS_WORKLOAD in (names or []):
+        extras = (len(names or []) > 1, sweep, ranks, requests, shape, list_workloads, details)
+        if any(extras) or peers != "all":
+            raise ValueError(
+                "formats runs alone, and takes only --model, --formats, --tokens, --rounds, "
+                "--threads, --json, --chart, --markdown and --load"
+            )
+        if not load:
+            sizes = (tokens, rounds, threads)
+            _bench_formats(model or DEFAULT_MODEL, formats, sizes, json, chart, markdown=markdown)
+        elif any((model, formats, tokens, rounds, threads)):
+            raise ValueError(_LOAD_TAKES_NO_MORE)
+        else:
+            _show_formats(FormatReport.load(load), json, chart, markdown=markdown)
+        return
+    if formats is not None or tokens:
+        raise ValueError("--formats and --tokens apply only to `bench formats`")
     if ranks:
         others = (names, sweep, requests, model, threads, list_workloads, chart, load, details)
         if any(others) or shape.keys() - {"q_heads", "kv_heads"} or peers != "all":
@@ -145,7 +176,7 @@ def bench(
         if any((names, sweep, requests, model, shape, rounds, threads, list_workloads)) or (
             peers != "all"
         ):
-            raise ValueError("--load shows a saved run, and takes only the output options")
+            raise ValueError(_LOAD_TAKES_NO_MORE)
         _show(Report.load(load), json, chart, markdown=markdown, details=details)
         return
 
@@ -159,6 +190,8 @@ def bench(
             print(
                 f"{MODEL}\n    {model or DEFAULT_MODEL}, beside stock Transformers; only if named"
             )
+        if not (names or sweep or requests or model or shape):
+            print(f"{FORMATS_WORKLOAD}\n    what each cache format costs a model; only if named")
         return
     if chart and (peers == "none" or not any(each.with_peers for each in chosen)):
         raise ValueError("--chart compares with peers, but none would run")
@@ -191,10 +224,48 @@ def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, mark
     run = ranks.measure(count, **options)
     if json:
         run.save(json)
+    _print(ranks.describe(run), markdown=markdown)
+
+
+def _bench_formats(
+    model: str,
+    formats: str | None,
+    sizes: tuple[int | None, int | None, int | None],
+    json: Path | None,
+    chart: Path | None,
+    *,
+    markdown: bool,
+) -> None:
+    pairs = parse_pairs(formats)
+    with exit_at_once_on_interrupt():
+        require("bench", "torch", "transformers")
+        from splitfuse.bench.formats import FormatSession
+
+    session = FormatSession(model, *sizes)
+    try:
+        session.run(pairs, lambda line: print(line, file=sys.stderr, flush=True))
+    finally:
+        if session.report.results:
+            _show_formats(session.report, json, chart, markdown=markdown)
+
+
+def _show_formats(
+    report: FormatReport, json: Path | None, chart: Path | None, *, markdown: bool
+) -> None:
+    if json:
+        report.save(json)
+    _print(report.parts(), markdown=markdown)
+    if chart:
+        from splitfuse.bench.format_chart import save_format_chart
+
+        save_format_chart(report, chart)
+
+
+def _print(parts: Iterable[str | Table], *, markdown: bool) -> None:
     if markdown:
-        print(parts_to_markdown(ranks.describe(run)))
+        print(parts_to_markdown(parts))
     else:
-        print_parts(ranks.describe(run), _console())
+        print_parts(parts, _console())
 
 
 def _console() -> Console:
@@ -246,14 +317,9 @@ def _model_shape(name: str) -> dict[str, Any]:
 
 
 def _check_outputs(json: Path | None, chart: Path | None) -> None:
-    """Before the run, so that minutes of measuring are not lost to a slip."""
     for option, path in (("--json", json), ("--chart", chart)):
-        if path and (
-            path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
-        ):
-            raise ValueError(
-                f"{option} is {path}, but must be a writable file in an existing folder"
-            )
+        if path:
+            require_writable(option, path)
     if chart:
         if chart.suffix not in _CHART_SUFFIXES:
             raise ValueError(f"--chart is {chart}, but must end in {', '.join(_CHART_SUFFIXES)}")
