@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from splitfuse._formats import FORMATS
+from splitfuse._models import load
 from splitfuse.cli import main
 from splitfuse.transformers import PagedCache
 
@@ -21,6 +22,7 @@ MODELS = {
     "deeper": ("llama", {"num_hidden_layers": 3}),
     "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
+load_once = cache(load)  # Loading the tokenizer would take most of the time.
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,8 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def generate(models, monkeypatch, capsys):
+    monkeypatch.setattr("splitfuse.cli.models.load", load_once)
+
     def run(prompt, *args, model="plain"):
         args = ("generate", prompt, "-n", 5, "-m", models(model), *args)
         monkeypatch.setattr(sys, "argv", ["splitfuse", *map(str, args)])
