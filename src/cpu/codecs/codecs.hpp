@@ -9,6 +9,7 @@
 #include "cpu/codecs/float8.hpp"
 #include "cpu/codecs/ggml_blocks.hpp"
 #include "cpu/codecs/int4.hpp"
+#include "cpu/codecs/pairs.hpp"
 #include "cpu/codecs/rows.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -29,11 +30,6 @@ struct PlainDecoder {
     return load(numbers + (channel - first));
   }
 };
-
-template <class... Codecs, class Use>
-SPLITFUSE_INLINE void with_first_that_reads(const PagedRows& rows, int64_t head, const Use& use) {
-  ((Codecs::reads(rows) && (use(Codecs::of(rows, head)), true)) || ...);
-}
 
 /// Calls use(decoder) for one head of these rows.
 template <class Use>

@@ -7,10 +7,9 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-template <class T, size_t Size = kInt4Levels.size()>
-inline constexpr auto kInt4LevelsAs = [] {
-  std::array<T, Size> levels{};
-  for (size_t index = 0; index < Size; ++index) levels[index] = kInt4Levels[index % 16];
+inline constexpr auto kInt4Floats = [] {
+  std::array<float, kInt4Levels.size()> levels{};
+  std::ranges::copy(kInt4Levels, levels.begin());
   return levels;
 }();
 
@@ -26,7 +25,7 @@ struct Int4Decoder {
     const Ints lanes = counting<1>(LaneIndices{});
     Bits words = Bits{} + load<Word>(first);
     if constexpr (kLanes > 8) words = lanes < 8 ? words : Bits{} + load<Word>(first + 4);
-    return look_up(kInt4LevelsAs<float>.data(), words >> as<Bits>((lanes & 7) * 4));
+    return look_up(kInt4Floats.data(), words >> as<Bits>((lanes & 7) * 4));
   }
 };
 

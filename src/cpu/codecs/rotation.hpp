@@ -37,10 +37,11 @@ SPLITFUSE_INLINE Floats hadamard_lanes(Floats x, std::integer_sequence<int, Lane
   return x;
 }
 
+/// The stages from `distance` on, a `Unit` of channels at a time.
 template <class Unit>
-SPLITFUSE_INLINE void hadamard_units(float* row, int size) {
+SPLITFUSE_INLINE void hadamard_stages(float* row, int size, int distance) {
   constexpr int kWidth = sizeof(Unit) / sizeof(float);
-  for (int distance = kWidth; distance < size; distance *= 2) {
+  for (; distance < size; distance *= 2) {
     for (int at = 0; at < size; at = (at + kWidth + distance) & ~distance) {
       const auto first = load<Unit>(row + at);
       const auto second = load<Unit>(row + at + distance);
@@ -50,12 +51,34 @@ SPLITFUSE_INLINE void hadamard_units(float* row, int size) {
   }
 }
 
-/// Not normalised. `size` is a power of two.
-inline void hadamard(float* row, int size) {
-  if (size < kLanes) return hadamard_units<float>(row, size);
-  for (int at = 0; at < size; at += kLanes)
-    store(row + at, hadamard_lanes(load(row + at), LaneIndices{}));
-  hadamard_units<Floats>(row, size);
+/// Not normalised. `size` is a power of two. The first stages keep `Count` vectors in registers.
+template <int Count = 4>
+SPLITFUSE_INLINE void hadamard(float* row, int size) {
+  if (size < Count * kLanes) {
+    if constexpr (Count == 1)
+      return hadamard_stages<float>(row, size, 1);
+    else
+      return hadamard<1>(row, size);
+  }
+  for (float* first = row; first < row + size; first += Count * kLanes) {
+    Floats x[Count];
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; ++index)
+      x[index] = hadamard_lanes(load(first + index * kLanes), LaneIndices{});
+    SPLITFUSE_UNROLL
+    for (int distance = 1; distance < Count; distance *= 2) {
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < Count; ++index) {
+        if ((index & distance) == 0) continue;
+        const Floats other = x[index - distance];
+        x[index - distance] = other + x[index];
+        x[index] = other - x[index];
+      }
+    }
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; ++index) store(first + index * kLanes, x[index]);
+  }
+  hadamard_stages<Floats>(row, size, Count * kLanes);
 }
 
 template <bool Inverse>
@@ -63,17 +86,17 @@ void rotate(float* row, int dim) {
   if (dim == 0) return;
   const auto size = static_cast<int>(std::bit_floor(static_cast<unsigned>(dim)));
   const float factor = 1 / std::sqrt(static_cast<float>(size));
-  const auto turn = [&](bool at_end) {
-    if (at_end && size == dim) return;
+  for (const bool at_end : {Inverse, !Inverse}) {
+    if (at_end && size == dim) continue;
     float* first = at_end ? row + dim - size : row;
     const float* signs = &kRotationSigns[at_end ? limits::kMaxHeadDim : 0];
     if (Inverse) hadamard(first, size);
-    for (int at = 0; at < size; at += kLanes)
-      narrow(first + at, widen(first + at, size - at) * load(signs + at) * factor, size - at);
+    int at = 0;
+    for (; at + kLanes <= size; at += kLanes)
+      store(first + at, load(first + at) * load(signs + at) * factor);
+    for (; at < size; ++at) first[at] *= signs[at] * factor;
     if (!Inverse) hadamard(first, size);
-  };
-  turn(Inverse);
-  turn(!Inverse);
+  }
 }
 
 inline void add_center(const float* center, float weight, float* row, int dim) {

@@ -50,28 +50,6 @@ struct ScalingDecoder {
   }
 };
 
-/// Reads rows of bfloat16 or int8 as pairs of neighbouring channels.
-template <class T>
-struct PairDecoder {
-  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
-    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
-    if constexpr (std::is_same_v<T, BFloat16>) return load(first);
-    return pair_neighbours(widen(first), widen(first + kLanes));
-  }
-  /// Where the row ends after half a vector of pairs. The other lanes are 0.
-  SPLITFUSE_INLINE Floats half(const std::byte* row, int64_t word) const {
-    const T* first = reinterpret_cast<const T*>(row) + 2 * word;
-    if constexpr (std::is_same_v<T, BFloat16>) return load_first(first, sizeof(Floats) / 2);
-    return pair_neighbours(widen(first), Floats{});
-  }
-  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word, int64_t dim) const {
-    constexpr int64_t kPair = 2 * sizeof(T);
-    std::byte padded[sizeof(Floats)];
-    store(padded, load_first(row + word * kPair, dim * kPair / 2 - word * kPair));
-    return (*this)(padded, 0);
-  }
-};
-
 /// A shift and a mask: the cheapest way to widen bfloat16.
 SPLITFUSE_INLINE EvenOdd unzip_words(Bits words) {
   return {as<Floats>(words << 16), as<Floats>(words & 0xFFFF0000)};
@@ -96,6 +74,11 @@ SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t 
   } else {
     return decode(row, channel + index * kLanes);
   }
+}
+
+template <class... Codecs, class Use>
+SPLITFUSE_INLINE void with_first_that_reads(const PagedRows& rows, int64_t head, const Use& use) {
+  ((Codecs::reads(rows) && (use(Codecs::of(rows, head)), true)) || ...);
 }
 
 template <class Use>

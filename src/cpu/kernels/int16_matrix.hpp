@@ -5,19 +5,17 @@
 // promise.
 
 #include <cmath>
-#include <optional>
-#include <utility>
 
 #include "cpu/kernels/int16_rounding.hpp"
-#include "cpu/kernels/matrix.hpp"
+#include "cpu/kernels/rounding_matrix.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
 /// After a block's queries come the same as int16, each row's unit, and the block's `Norms`.
-class Int16MatrixKernel : public MatrixKernel {
+class Int16MatrixKernel : public RoundingMatrixKernel {
  public:
   static constexpr const char* kName = "int16_matrix";
-  static constexpr bool kIsAvailable = Target::kInt16Dot;
+  static constexpr bool kIsAvailable = Target::kInt16Matrix;
 
   static bool serves(const Call& call, const Span& /*span*/) { return may_round(call); }
   static int64_t scratch_words(const Workspace& work) {
@@ -25,7 +23,7 @@ class Int16MatrixKernel : public MatrixKernel {
   }
 
   Int16MatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
-      : MatrixKernel(call, work, num_rows),
+      : RoundingMatrixKernel(call, work, num_rows),
         int16_keys_(work.of_kernel + MatrixKernel::scratch_words(work)),
         int16_values_(int16_keys_ + kMaxTileKeys * work.key_words / 2) {
     // Rounded tiles are half the size, and only the largest outgrow the L2 cache.
@@ -46,26 +44,19 @@ class Int16MatrixKernel : public MatrixKernel {
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     const int64_t rounding =
         packing_rounds(tile, words_) + Int16Values::rounding_rounds(tile.size(), work_.value_words);
-    ahead_ = prefetcher.start(ahead, product_rounds(tile, num_rows) + rounding);
-    tile_fits_.reset();
-    has_float_keys_ = has_float_values_ = false;
+    begin_unpacked(prefetcher.start(ahead, product_rounds(tile, num_rows) + rounding));
   }
 
   template <class S>
   void score(Block& block, const KeyTile& tile, KeyRange keys) {
     if (is_rounded(block, tile) && scores_are_close(block)) return score_int16<S>(block, keys);
-    if (!std::exchange(has_float_keys_, true)) {
-      Prefetcher::Cursor again = ahead_;  // The rounds allow for one form of the keys.
-      pack_keys(tile, words_, work_.of_kernel, again);
-    }
-    MatrixKernel::score<S>(block, tile, keys);
+    score_exactly<S>(block, tile, keys);
   }
 
   template <class S>
   void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
     if (is_rounded(block, tile)) return accumulate_int16<S>(block, keys);
-    if (!std::exchange(has_float_values_, true)) pack_tile_values(tile);
-    MatrixKernel::accumulate<S>(block, tile, keys);
+    accumulate_exactly<S>(block, tile, keys);
   }
 
  private:
@@ -79,17 +70,13 @@ class Int16MatrixKernel : public MatrixKernel {
     return int16_queries(block) + block.width * words_.stride / 2;
   }
 
-  /// Every key of a tile has a say in its rounding, so the block must see them all. A short tile
-  /// may end where the work item's rows do, which depends on the rest of the batch.
   bool is_rounded(const Block& block, const KeyTile& tile) {
-    if (tile.size() != tile_keys_) return false;
-    if (block.seen != Seen::kPlain) return false;
-    if (!tile_fits_) {
+    return rounds_once(block, tile, [&] {
       // Values that would magnify the weights' rounding would magnify that of the scores too.
-      tile_fits_ = values_.round(tile, int16_values_, ahead_);
-      if (*tile_fits_) keys_.round(tile, words_, int16_keys_, ahead_);
-    }
-    return *tile_fits_;
+      if (!values_.round(tile, int16_values_, ahead_)) return false;
+      keys_.round(tile, words_, int16_keys_, ahead_);
+      return true;
+    });
   }
 
   /// By Cauchy-Schwarz.
@@ -166,10 +153,6 @@ class Int16MatrixKernel : public MatrixKernel {
 
   float* int16_keys_;
   float* int16_values_;
-  // Each form of a tile is made when a block first wants it.
-  std::optional<bool> tile_fits_;
-  bool has_float_keys_ = false;
-  bool has_float_values_ = false;
   Int16Keys keys_;
   Int16Values values_;
 };

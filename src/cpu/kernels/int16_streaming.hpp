@@ -1,85 +1,29 @@
 #pragma once
 
-// The streaming kernel with int16 products, for an int8 cache. Keys and values enter them as they
-// are. Queries and weights are rounded, and a product goes back to floats unless the errors of that
-// rounding are too small to matter even if they all add up.
+// The streaming kernel with int16 products, for int8 and int4 caches. Keys and values enter them as
+// they are. Queries and weights are rounded, and a product goes back to floats unless the errors of
+// that rounding are too small to matter even if they all add up.
 
 #include <algorithm>
 #include <cmath>
 
 #include "cpu/kernels/int16_rounding.hpp"
+#include "cpu/kernels/integer_products.hpp"
 #include "cpu/kernels/streaming.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Reads a row of int8 as pairs of neighbouring channels.
-struct Int16Decoder {
-  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
-    return as<Floats>(widen_to_int16(row + 2 * word));
-  }
-};
-
-struct Int16ScoreWriter {
-  using Sum = Ints;
-
-  ScoreWriter floats;
-  Floats query_units;
-
-  template <class S>
-  SPLITFUSE_INLINE void write(int64_t key, Ints products) const {
-    floats.write<S>(key, __builtin_convertvector(products, Floats) * query_units);
-  }
-};
-
-/// Rounds pairs of scaled vectors, and keeps count of how far each lane has moved.
+/// Rounds scaled vectors, and keeps count of how far each lane has moved.
 struct Rounder {
   Floats factor;
   Floats error{};
 
-  SPLITFUSE_INLINE Floats round(EvenOdd pairs, EvenOdd dither) {
-    const Floats even = round_dithered(pairs.even, factor, dither.even);
-    const Floats odd = round_dithered(pairs.odd, factor, dither.odd);
-    error +=
-        abs(fma(pairs.even, factor, kRounder - even)) + abs(fma(pairs.odd, factor, kRounder - odd));
-    return pair_int16(even, odd);
+  SPLITFUSE_INLINE Floats round(Floats x, Floats dither = Floats{}) {
+    const Floats rounded = round_dithered(x, factor, dither);
+    error += abs(fma(x, factor, kRounder - rounded));
+    return rounded;
   }
 };
-
-/// Writes weights times values to `sums`, as [row][dim]. The weights are [pair of keys][row].
-template <class S, int Rows>
-[[gnu::noinline]] void sum_int16_values(const float* weights, const KeyTile& tile, int64_t dim,
-                                        float* sums, Prefetcher::Cursor& cursor) {
-  constexpr int kPairs = 8;
-  Prefetcher::Cursor ahead = cursor;
-  for (int64_t channel = 0; channel < dim; channel += kLine) {
-    Ints line[Rows][2] = {};
-    const std::byte* const* values = tile.value_rows;
-    const float* weight = weights;
-    do {
-      ahead.advance(2 * kPairs * 2 / value_vectors(Rows));
-      SPLITFUSE_UNROLL
-      for (int pair = 0; pair < kPairs; ++pair, values += 2, weight += S::kWidth) {
-        Floats halves[2];
-        pair_rows(values[0] + channel, values[1] + channel, halves);
-        SPLITFUSE_UNROLL
-        for (int row = 0; row < Rows; ++row) {
-          const Floats both = load_word(weight + row);
-          line[row][0] = dot_int16(both, halves[0], line[row][0]);
-          line[row][1] = dot_int16(both, halves[1], line[row][1]);
-        }
-      }
-    } while (values != tile.value_rows + tile.size());
-    SPLITFUSE_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      Floats first = __builtin_convertvector(line[row][0], Floats);
-      Floats second = __builtin_convertvector(line[row][1], Floats);
-      exchange<4>(first, second, LaneIndices{});
-      store(sums + row * dim + channel, first);
-      store(sums + row * dim + channel + kLanes, second);
-    }
-  }
-  cursor = ahead;
-}
 
 /// After a block's queries come the same as int16.
 class Int16StreamingKernel : public StreamingKernel {
@@ -87,34 +31,35 @@ class Int16StreamingKernel : public StreamingKernel {
   static constexpr const char* kName = "int16_streaming";
   static constexpr bool kIsAvailable = Target::kInt16Dot;
 
-  using StreamingKernel::StreamingKernel;
+  Int16StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
+      : StreamingKernel(call, work, num_rows, false) {}
 
   /// Up to 256 channels, no sum leaves int32.
   static bool serves(const Call& call, const Span& span) {
     return StreamingKernel::serves(call, span) && may_round(call) &&
-           scores_by_channels(call, call.rows_of(span)) && is_plain_int8(call.cache.keys) &&
-           is_plain_int8(call.cache.values) && call.head_dim <= 256;
+           scores_by_channels(call, call.rows_of(span)) && has_integers(call.cache.keys) &&
+           has_integers(call.cache.values) && call.head_dim <= 256;
   }
 
   [[nodiscard]] int query_words() const { return words_.stride + words_.stride / 2; }
 
   void load_queries(const ItemRows& rows, const Block& block) {
     StreamingKernel::load_queries(rows, block);
-    State& state = state_of(block);
-    state.has_even_values = false;
+    State& state = state_of(block) = State{};
+    state.has_even_values = call_.basis.rotates;
     float worst_error = 0;
     for (int row = 0; row < block.width; ++row) {
       const float* query = work_.staging + row * words_.stride;
-      // A power of two leaves all but the smallest of bfloat16 numbers exact.
-      const Floats bound = max_across(largest_of(query, words_.stride)) * (2 * 32768.0F / 32767);
-      const Floats unit = as<Floats>(as<Bits>(bound) & 0x7F800000) * 0x1p-15F;
+      const Floats unit = unit_of(max_across(largest_of(query, words_.stride)));
       Rounder rounder{1 / unit};
-      for (int word = 0; word < words_.stride; word += kLine) {
-        store(int16_queries(block) + word / 2 * block.width + row * kLanes,
-              rounder.round(unzip(load(query + word), load(query + word + kLanes), LaneIndices{}),
-                            {Floats{}, Floats{}}));
+      int32_t offset = 0;
+      with_integers(call_.cache.keys, [&]<class Decode>(Decode /*decode*/) {
+        offset = round_query<Decode>(block, row, rounder);
+      });
+      for (int lane = row; lane < kLanes; lane += block.width) {
+        state.query_units[lane] = unit[0];
+        state.offsets[lane] = offset;
       }
-      for (int lane = row; lane < kLanes; lane += block.width) state.query_units[lane] = unit[0];
       const float error = sum_across(rounder.error)[0] * unit[0];
       worst_error = std::isnan(error) ? kInfinity : std::max(worst_error, error);
     }
@@ -126,9 +71,18 @@ class Int16StreamingKernel : public StreamingKernel {
     if constexpr (S::kWidth <= 4) {
       if (is_whole(block, tile) && scores_are_close(state_of(block), tile)) {
         const Int16ScoreWriter writer{writer_for(tile), state_of(block).query_units};
-        return with_rows<S>(block, [&](auto rows) {
-          score_by_channels<S, rows, true>(Int16Decoder(), int16_queries(block), words_.stride / 2,
-                                           tile, keys, writer, ahead_);
+        const float* queries = int16_queries(block);
+        const int num_words = words_.stride / 2;
+        return with_integers(call_.cache.keys, [&]<class Decode>(Decode decode) {
+          if constexpr (scores_by_digits(S::kWidth)) {
+            score_by_digits<Decode>(queries, state_of(block).offsets, num_words, tile, writer,
+                                    ahead_);
+          } else {
+            with_rows<S>(block, [&](auto rows) {
+              score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer,
+                                               ahead_);
+            });
+          }
         });
       }
     }
@@ -139,6 +93,7 @@ class Int16StreamingKernel : public StreamingKernel {
   SPLITFUSE_INLINE void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
     weigh<S>(block, tile, keys);
     if constexpr (S::kWidth <= 4) {
+      state_of(block).slack *= block.decay[0];
       if (is_whole(block, tile) && try_int16_values<S>(block, tile)) return;
     }
     add_weighted<S>(block, tile, keys);
@@ -146,23 +101,26 @@ class Int16StreamingKernel : public StreamingKernel {
 
  private:
   static constexpr float kLargestByte = 128;
-  /// Both are for the worst case. On normal numbers the errors are twenty times smaller.
+  /// All three are for the worst case. On normal numbers the errors are twenty times smaller.
+  /// Scores and sums share half of the promise, and the other half is for rounding the output.
+  static constexpr float kLargestError = 3.8e-3F;
   static constexpr float kLargestScoreError = 2e-3F;
-  static constexpr float kLargestSumError = 2.5e-3F;
+  static constexpr float kHarmlessScoreError = 1e-4F;
   /// Of the energy of a row's sums, in one channel.
   static constexpr float kLargestChannelShare = 0.5F;
 
+  static constexpr bool scores_by_digits(int width) { return Target::kByteDot && width == 4; }
+
   struct State {
     Floats query_units;
+    Ints offsets;       ///< For `score_by_digits`.
+    Floats slack;       ///< What earlier tiles left of the error that they were allowed, by row.
     float score_error;  ///< At most, for a key scale of 1.
+    float tile_score_error;
     /// A channel that dwarfs the others and cancels magnifies the errors of the scores. So they
-    /// are rounded only after a tile whose sums had no such channel.
+    /// are rounded only after a tile whose sums had no such channel. A rotation leaves none.
     bool has_even_values;
   };
-
-  static bool is_plain_int8(const PagedRows& paged) {
-    return Decoder<int8_t>::reads(paged) && paged.dim % kLine == 0;
-  }
 
   /// Lane by lane, and not so small that a factor from it would overflow. NaN is passed over.
   static Floats largest_of(const float* numbers, int count) {
@@ -175,22 +133,56 @@ class Int16StreamingKernel : public StreamingKernel {
     return max(first, second);
   }
 
+  /// Of a query. A power of two leaves all but the smallest of bfloat16 numbers exact.
+  [[nodiscard]] Floats unit_of(Floats largest) const {
+    const Floats unit = largest * (1 / (kLargestTwoDigits - 1));
+    if (call_.q.dtype != DType::kBFloat16 || call_.basis.rotates) return unit;
+    return as<Floats>(as<Bits>(2 * unit) & 0x7F800000);
+  }
+
+  /// From the staging area to the form that the block's scores take. Returns the row's offset.
+  template <class Decode>
+  int32_t round_query(const Block& block, int row, Rounder& rounder) const {
+    const float* query = work_.staging + row * words_.stride;
+    Ints offsets{};
+    for (int channel = 0; channel < words_.stride; channel += kInt16Lanes) {
+      Floats first = rounder.round(load(query + channel));
+      Floats second = rounder.round(load(query + channel + kLanes));
+      float* target = int16_queries(block) + channel / 2 * block.width;
+      if (scores_by_digits(block.width)) {
+        const auto [one, other] = Decode::to_quads(first, second);
+        offsets +=
+            put_digits(one, target + row * 4) + put_digits(other, target + 2 * kLanes + row * 4);
+      } else {
+        Decode::to_order(first, second);
+        const auto [even, odd] = unzip(first, second, LaneIndices{});
+        store(target + row * kLanes, pair_int16(even, odd));
+      }
+    }
+    return sum_across(offsets)[0];
+  }
+
   State& state_of(const Block& block) { return states_[&block - work_.blocks]; }
 
   [[nodiscard]] float* int16_queries(const Block& block) const {
     return block.queries + block.width * words_.stride;
   }
 
-  /// Every key of a tile has a say in the choice, so the block must see them all.
+  /// Every key so far has a say in the choice, so all rows of the block must have seen the same.
   [[nodiscard]] bool is_whole(const Block& block, const KeyTile& tile) const {
     return &tile.source() == &call_.cache && tile.size() == tile_keys_ &&
-           block.seen == Seen::kPlain;
+           block.seen == Seen::kPlain && !block.needs_masks &&
+           block.seen_by_all.lo == block.seen_by_any.lo;
   }
 
-  static bool scores_are_close(const State& state, const KeyTile& tile) {
+  static bool scores_are_close(State& state, const KeyTile& tile) {
     const float* scales = tile.dynamic_key_scales();
     const float scale = scales == nullptr ? 1 : max_across(largest_of(scales, tile.size()))[0];
-    return state.has_even_values && state.score_error * scale <= kLargestScoreError;
+    const float error = state.score_error * scale;
+    const bool are_close =
+        error <= (state.has_even_values ? kLargestScoreError : kHarmlessScoreError);
+    state.tile_score_error = are_close ? error : 0;
+    return are_close;
   }
 
   /// Changes no sum of the block if it returns false.
@@ -203,37 +195,25 @@ class Int16StreamingKernel : public StreamingKernel {
     for (int index = 0; index < count; index += 2 * kLanes) {
       const float* weights = work_.weights + index;
       const float* dither = &kDither[index / S::kWidth];
+      const auto [even, odd] =
+          unzip<S::kWidth>(load(weights), load(weights + kLanes), LaneIndices{});
+      const Floats low = rounder.round(even, S::by_key(dither));
       store(work_.of_kernel + index / 2,
-            rounder.round(unzip<S::kWidth>(load(weights), load(weights + kLanes), LaneIndices{}),
-                          {S::by_key(dither), S::by_key(dither + S::kKeysPerVector)}));
+            pair_int16(low, rounder.round(odd, S::by_key(dither + S::kKeysPerVector))));
     }
     const int dim = call_.value_dim;
     Prefetcher::Cursor ahead = ahead_;
     with_rows<S>(block, [&](auto rows) {
-      sum_int16_values<S, rows>(work_.of_kernel, tile, dim, work_.staging, ahead);
+      with_integers(call_.cache.values, [&](auto decode) {
+        sum_int16_values<S, rows>(decode, work_.of_kernel, tile, dim, work_.staging, ahead);
+      });
     });
-
-    const Floats least = sum_across<S::kWidth>(rounder.error) * (kLargestByte / kLargestSumError);
-    bool is_close = true;
-    bool is_even = true;
-    for (int row = 0; row < block.num_rows; ++row) {
-      Floats energy{};
-      Floats heaviest{};
-      for (int channel = 0; channel < dim; channel += kLanes) {
-        const Floats sum = load(work_.staging + row * dim + channel);
-        energy += sum * sum;
-        heaviest = max(sum * sum, heaviest);
-      }
-      const float total = sum_across(energy)[0];
-      is_close &= total >= least[row] * least[row] * static_cast<float>(dim);
-      is_even &= max_across(heaviest)[0] <= kLargestChannelShare * total;
-    }
-    state_of(block).has_even_values = is_even;
-    if (!is_close) return false;
+    const Floats units = largest * (1 / 32767.0F);
+    if (!sums_are_close<S>(block, sum_across<S::kWidth>(rounder.error), units)) return false;
 
     for (int row = 0; row < block.num_rows; ++row) {
       const Floats decay = splat(block.decay[0][row]);
-      const float unit = largest[row] / 32767;
+      const Floats unit = splat(units[row]);
       float* output = block.outputs + row * dim;
       for (int channel = 0; channel < dim; channel += kLanes) {
         const Floats sum = load(work_.staging + row * dim + channel) * unit;
@@ -242,6 +222,40 @@ class Int16StreamingKernel : public StreamingKernel {
     }
     ahead_ = ahead;
     return true;
+  }
+
+  /// For the sums in the staging area, whose weights moved by `steps` in all. Both vectors are by
+  /// row.
+  template <class S>
+  SPLITFUSE_INLINE bool sums_are_close(const Block& block, Floats steps, Floats units) {
+    const int dim = call_.value_dim;
+    Floats energies[4] = {};
+    Floats heaviest[4] = {};
+    for (int channel = 0; channel < dim; channel += kLanes) {
+      SPLITFUSE_UNROLL
+      for (int row = 0; row < 4; ++row) {
+        const int source = std::min(row % S::kWidth, block.num_rows - 1);
+        const Floats sum = load(work_.staging + source * dim + channel);
+        energies[row] += sum * sum;
+        heaviest[row] = max(sum * sum, heaviest[row]);
+      }
+    }
+    const Floats totals = sum_across<4>(sum_each(energies));
+    Floats excess{};
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < 4; ++row)
+      excess = max(heaviest[row] - kLargestChannelShare * totals[row], excess);
+
+    State& state = state_of(block);
+    state.has_even_values = max_across(excess)[0] == 0;
+    const Floats allowed =
+        (kLargestError - state.tile_score_error) * sqrt(totals / static_cast<float>(dim));
+    const Floats left = fma(allowed - steps * kLargestByte, units, state.slack);
+    const Ints is_padding = (counting<1>(LaneIndices{}) & (S::kWidth - 1)) >= block.num_rows;
+    const bool are_close =
+        max_across((is_padding | (left >= 0.0F)) ? Floats{} : splat(1.0F))[0] == 0;
+    state.slack = are_close ? left : fma(allowed, units, state.slack);
+    return are_close;
   }
 
   State states_[2 * kMaxItemRows / kRowPadding];  ///< A head has up to two blocks.

@@ -71,7 +71,7 @@ inline void pack_keys(const KeyTile& tile, const KeyWords& words, float* packed,
   if (source.rope) pack_part(source.rope, tile.rope_rows, words.rope_word, words.stride);
 }
 
-/// As floats or, for a `decode` of bfloat16 or plain int8, as pairs.
+/// As floats or, for a `decode` whose numbers fit them, as pairs.
 template <bool Pairs, class Decode>
 [[gnu::noinline]] void pack_values(const KeyTile& tile, Decode decode, float* packed) {
   constexpr int kKeys = Pairs ? 2 : 1;

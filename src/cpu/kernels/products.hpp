@@ -26,11 +26,6 @@ requires Pairs SPLITFUSE_INLINE Ints multiply_add(Floats a, Floats b, Ints sum) 
   return dot_int16(a, b, sum);
 }
 
-/// Whether bfloat16 holds the array's numbers exactly, dynamic scales apart.
-inline bool fits_pairs(const PagedRows& paged) {
-  return !paged || Decoder<BFloat16>::reads(paged) || Decoder<int8_t>::reads(paged);
-}
-
 /// Only where nothing is rounded: an outlier channel would magnify the error.
 inline bool keys_in_pairs(const Call& call) {
   return Target::kBf16Dot && call.q.dtype == DType::kBFloat16 && fits_pairs(call.cache.keys) &&
@@ -49,8 +44,11 @@ inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
 template <class Use>
 SPLITFUSE_INLINE void with_keys(const PagedRows& paged, int64_t head, bool pairs, const Use& use) {
   if constexpr (Target::kBf16Dot) {
-    if (pairs && Decoder<int8_t>::reads(paged)) return use(std::true_type(), PairDecoder<int8_t>());
-    if (pairs) return use(std::true_type(), PairDecoder<BFloat16>());
+    if (pairs) {
+      return with_exact_decoder(paged, head, [&]<class Decode>(Decode decode) {
+        use(std::true_type(), PairDecoder<Decode>{decode});
+      });
+    }
   }
   with_decoder(paged, head, [&](auto decode) { use(std::false_type(), decode); });
 }
@@ -60,8 +58,9 @@ template <bool MayPair = Target::kBf16Dot, class Use>
 SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& use) {
   const PagedRows& paged = tile.source().values;
   if constexpr (MayPair) {
-    if (pairs && Decoder<int8_t>::reads(paged)) return use(std::true_type(), Decoder<int8_t>());
-    if (pairs) return use(std::true_type(), Decoder<BFloat16>());
+    if (pairs)
+      return with_exact_decoder(paged, tile.head,
+                                [&](auto decode) { use(std::true_type(), decode); });
   }
   with_decoder(paged, tile.head, [&](auto decode) { use(std::false_type(), decode); });
 }
@@ -77,9 +76,7 @@ template <bool Pairs, class Decode, int Count>
 SPLITFUSE_INLINE void load_values(Decode decode, const std::byte* const* rows, int64_t channel,
                                   Floats (&values)[Count]) {
   if constexpr (Pairs) {
-    using Element = typename Decode::Element;
-    load_pairs(reinterpret_cast<const Element*>(rows[0]) + channel,
-               reinterpret_cast<const Element*>(rows[1]) + channel, values);
+    pair_values(decode, rows, channel, values);
   } else if constexpr (Count == 1) {  // It may be the second of two that a decoder reads together.
     values[0] = decode(rows[0], channel);
   } else {

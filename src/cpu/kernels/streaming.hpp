@@ -35,12 +35,13 @@ class StreamingKernel {
   }
   static int64_t scratch_words(const Workspace& work) { return kMaxTileKeys * work.key_words; }
 
-  StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
+  StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows, bool may_pair = true)
       : call_(call),
         work_(work),
+        may_pair_(may_pair),
         by_channels_(scores_by_channels(call, num_rows)),
         staggers_(num_rows <= 4),
-        words_(call, keys_in_pairs(call)),
+        words_(call, may_pair && keys_in_pairs(call)),
         unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
                      may_unzip(call.new_kv.keys) && !call.converts_rows()),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes, num_rows)) {}
@@ -77,7 +78,7 @@ class StreamingKernel {
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     ahead_.advance(2 * kRoundsPerPause);
-    value_pairs_ = values_in_pairs(call_, tile);
+    value_pairs_ = may_pair_ && values_in_pairs(call_, tile);
     const bool packs = !by_channels_ && !is_whole_lines(tile.source(), words_);
     ahead_ = prefetcher.start(
         ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, words_) : 0));
@@ -234,6 +235,7 @@ class StreamingKernel {
 
   const Call& call_;
   Workspace work_;
+  bool may_pair_;
   bool by_channels_;
   bool staggers_;  ///< Not where more rows read a value again, and the CPU's prefetcher helps.
   KeyWords words_;

@@ -47,9 +47,10 @@ inline void arrange_channels(const float* rows, int width, int stride, bool unzi
 }
 
 /// Int16 numbers stand in for floats, whose rounds the prefetcher was given.
+template <class Sum>
+inline constexpr int kRoundsPerStep = std::is_same_v<Sum, Ints> ? 2 : 1;
 template <class S, class Sum>
-inline constexpr int kRoundsPerVector = (S::kKeysPerVector + 3) / 4 *
-                                        (std::is_same_v<Sum, Ints> ? 2 : 1);
+inline constexpr int kRoundsPerVector = (S::kKeysPerVector + 3) / 4 * kRoundsPerStep<Sum>;
 
 /// Adds `Vectors` vectors of the depth, from `word` on, to the sums of `score_by_channels`.
 template <class S, int Rows, bool Pairs, int Vectors, class Decode, class Sum>
@@ -62,7 +63,7 @@ SPLITFUSE_INLINE void multiply_channels(Decode decode, const float* queries,
     Floats k[S::kKeysPerVector];
     SPLITFUSE_UNROLL
     for (int key = 0; key < S::kKeysPerVector; ++key) {
-      if (key % 4 == 0) ahead.in_loop();
+      if (key % 4 == 0) ahead.in_loop(kRoundsPerStep<Sum>);
       k[key] = decode_nth(decode, keys[key], word, vector);
     }
     SPLITFUSE_UNROLL
@@ -102,6 +103,11 @@ template <class S, int Rows, bool Pairs, class Decode, class Writer>
       multiply_channels<S, Rows, Pairs, kRead>(decode, queries, rows, word, sums, ahead);
     }
     if constexpr (Pairs && std::is_same_v<Sum, Floats>) {
+      if (kRead > 1 && word + kLanes <= num_words) {
+        const auto one = [&](const std::byte* row, int64_t at) { return decode(row, at); };
+        multiply_channels<S, Rows, Pairs, 1>(one, queries, rows, word, sums, ahead);
+        word += kLanes;
+      }
       const auto half = [&](const std::byte* row, int64_t at) { return decode.half(row, at); };
       if (word < num_words)
         multiply_channels<S, Rows, Pairs, 1>(half, queries, rows, word, sums, ahead);
@@ -123,8 +129,8 @@ inline void arrange_quads(const float* rows, int width, int used, int stride, fl
 }
 
 /// From [row in the vector][key][vector], as the fold of quads leaves them, to [key][row].
-template <int Width, int Used, int... Lane>
-SPLITFUSE_INLINE Floats by_key_and_row(Floats x, std::integer_sequence<int, Lane...> /*lanes*/) {
+template <int Width, int Used, class Vector, int... Lane>
+SPLITFUSE_INLINE Vector by_key_and_row(Vector x, std::integer_sequence<int, Lane...> /*lanes*/) {
   constexpr int kVectors = Width / kQuads;
   constexpr auto kSource = [](int row) {
     return row < Used * kQuads ? row / Used * 4 + row % Used : Used;

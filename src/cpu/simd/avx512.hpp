@@ -11,6 +11,7 @@ SPLITFUSE_TARGET_BEGIN
 
 /// Tuned on Zen 4.
 struct Avx512Base : TargetBase {
+  static constexpr bool kInt16Dot = true;
   static constexpr int kUnroll = 1;
   static constexpr int kSpareVectors = 2;
   static constexpr bool kSplitsBf16 = false, kPacksEarly = false, kFillsAccumulators = false;
@@ -75,5 +76,39 @@ SPLITFUSE_INLINE Floats fraction(Floats x) {
 SPLITFUSE_INLINE Floats scale_by_whole_part(Floats value, Floats x, float least) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(least), _CMP_NLT_UQ), value, x);
 }
+
+// Int16, as targets/avx2.hpp describes it. Each target has its own `dot_int16`.
+
+SPLITFUSE_INLINE Ints widen_to_int16(const void* source) {
+  return as<Ints>(_mm512_cvtepi8_epi16(load<__m256i>(source)));
+}
+
+SPLITFUSE_INLINE Bits load_quarter(const void* source) { return as<Bits>(load_quad(source)); }
+
+SPLITFUSE_INLINE Floats look_up_int16(const int8_t* table, Bits indices) {
+  using Words = int16_t __attribute__((vector_size(sizeof(Floats))));
+  Words twice{};  // The instruction reads five bits. A constant table is folded.
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < 32; ++index) twice[index] = table[index % 16];
+  return as<Floats>(_mm512_permutexvar_epi16(as<__m512i>(indices), as<__m512i>(twice)));
+}
+
+SPLITFUSE_INLINE void pair_rows(Floats first, Floats second, Floats* halves) {
+  halves[0] = as<Floats>(_mm512_unpacklo_epi16(as<__m512i>(first), as<__m512i>(second)));
+  halves[1] = as<Floats>(_mm512_unpackhi_epi16(as<__m512i>(first), as<__m512i>(second)));
+}
+
+/// Pairs half a vector of int16 from each source, in order.
+SPLITFUSE_INLINE Bits zip_int16(const void* first, const void* second) {
+  const auto order = as<__m512i>(kIota | (kIota + 32) << 16);
+  return as<Bits>(_mm512_permutex2var_epi16(load_halves(first), order, load_halves(second)));
+}
+
+SPLITFUSE_INLINE Floats pair_int16(Floats first, Floats second) {
+  return as<Floats>(
+      _mm512_mask_blend_epi16(0xAAAAAAAA, as<__m512i>(first), as<__m512i>(as<Bits>(second) << 16)));
+}
+
+SPLITFUSE_INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
 
 SPLITFUSE_TARGET_END

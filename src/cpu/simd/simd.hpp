@@ -14,19 +14,29 @@ SPLITFUSE_TARGET_BEGIN
 // With `kBf16Dot`, as in targets/avx512_bf16.hpp:
 Floats dot_pairs(Floats a, Floats b, Floats sum);
 Floats pair_neighbours(Floats first, Floats second);
+Floats pair_lanes(Floats first, Floats second);
 template <int Run>
 Floats round_to_pairs(Floats first, Floats second);
-template <class T, int Count>
-void load_pairs(const T* first, const T* second, Floats (&pairs)[Count]);
+template <int Count>
+void load_pairs(const BFloat16* first, const BFloat16* second, Floats (&pairs)[Count]);
+void look_up_neighbours(const ByteTable& table, const void* bytes, Floats* pairs);
+void look_up_rows(const ByteTable& table, const void* first, const void* second, Floats* pairs);
 // With `kInt16Dot`, as in targets/avx2.hpp:
 Ints dot_int16(Floats a, Floats b, Ints sum);
 Ints widen_to_int16(const void* source);
-void pair_rows(const void* first, const void* second, Floats (&halves)[2]);
+Bits load_quarter(const void* source);
+Floats look_up_int16(const int8_t* table, Bits indices);
+void pair_rows(Floats first, Floats second, Floats* halves);
 Floats pair_int16(Floats first, Floats second);
 Floats sqrt(Floats x);
+// With 16 accumulators too, as in avx512.hpp:
+Bits zip_int16(const void* first, const void* second);
+// With `kByteDot`, as in targets/avx512_bf16.hpp:
+Ints dot_bytes(Floats a, Floats b, Ints sum);
+Floats look_up_int8(Bits table, Bits indices);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
-static_assert(!Target::kInt16Dot || (kLanes == 8 && kAccumulators == 8));
+static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == 8 && kAccumulators == 8));
 
 // Templates, so that a target's own versions win: `fma` for a running sum, and a load with two
 // uses.
@@ -203,10 +213,10 @@ SPLITFUSE_INLINE Floats max_across(Floats x) {
   return x;
 }
 
-template <int Period = 1>
-SPLITFUSE_INLINE Floats sum_across(Floats x) {
+template <int Period = 1, class Vector>
+SPLITFUSE_INLINE Vector sum_across(Vector x) {
   if constexpr (Period < kLanes) {
-    Floats other = x;
+    Vector other = x;
     exchange<Period>(x, other, LaneIndices{});
     return sum_across<Period * 2>(x + other);
   }

@@ -44,8 +44,12 @@ inline constexpr int kLanes = SPLITFUSE_LANES;
 /// A target's header derives `Target` from this, and overrides what differs. It adds `static int
 /// preference()`, outside the vector code: 0 if this CPU cannot run it, and else the highest wins.
 struct TargetBase {
-  static constexpr bool kBf16Dot = false;   ///< Both say which of the optional primitives it has.
-  static constexpr bool kInt16Dot = false;  ///< For 8 lanes only.
+  static constexpr bool kBf16Dot = false;  ///< Both say which of the optional primitives it has.
+  static constexpr bool kInt16Dot = false;
+  static constexpr bool kInt16Matrix = false;  ///< Whether many rows use it too. For 8 lanes only.
+  static constexpr bool kByteDot = false;      ///< For 16 lanes only.
+  /// With `kBf16Dot`: whether this CPU can also run those that take a `ByteTable`.
+  static bool looks_up_bytes() { return false; }
 
   // The tuning, by default that for Zen 3. Each is explained where it is used.
   static constexpr int kUnroll = 4;
@@ -63,6 +67,12 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+/// A bfloat16 number for each of the 128 magnitudes of a byte whose first bit is its sign.
+struct ByteTable {
+  uint8_t low[128];
+  uint8_t high[128];
+};
 
 template <class To, class From>
 SPLITFUSE_INLINE To as(From value) {

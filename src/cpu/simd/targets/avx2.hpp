@@ -11,7 +11,7 @@
 #include "cpu/simd/generic.hpp"
 
 struct splitfuse::detail::avx2::Target : TargetBase {
-  static constexpr bool kInt16Dot = true;
+  static constexpr bool kInt16Dot = true, kInt16Matrix = true;
   static int preference() { return x86::has_avx2() ? 20 : 0; }
 };
 
@@ -82,12 +82,22 @@ SPLITFUSE_INLINE Ints widen_to_int16(const void* source) {
   return as<Ints>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
 }
 
-/// The same of two rows, paired channel by channel. Each half takes every other four of those.
-SPLITFUSE_INLINE void pair_rows(const void* first, const void* second, Floats (&halves)[2]) {
-  const auto a = as<__m256i>(widen_to_int16(first));
-  const auto b = as<__m256i>(widen_to_int16(second));
-  halves[0] = as<Floats>(_mm256_unpacklo_epi16(a, b));
-  halves[1] = as<Floats>(_mm256_unpackhi_epi16(a, b));
+/// A quarter of a vector, repeated across it.
+SPLITFUSE_INLINE Bits load_quarter(const void* source) {
+  return as<Bits>(_mm256_set1_epi64x(load<int64_t>(source)));
+}
+
+/// Each int16 becomes the one of 16 bytes that its last four bits name.
+SPLITFUSE_INLINE Floats look_up_int16(const int8_t* table, Bits indices) {
+  const auto in_high_bytes = as<__m256i>(indices << 8 & 0x0F000F00);
+  return as<Floats>(
+      _mm256_srai_epi16(_mm256_shuffle_epi8(as<__m256i>(load_quad(table)), in_high_bytes), 8));
+}
+
+/// Pairs two vectors of int16, channel by channel. Each half takes every other four of those.
+SPLITFUSE_INLINE void pair_rows(Floats first, Floats second, Floats* halves) {
+  halves[0] = as<Floats>(_mm256_unpacklo_epi16(as<__m256i>(first), as<__m256i>(second)));
+  halves[1] = as<Floats>(_mm256_unpackhi_epi16(as<__m256i>(first), as<__m256i>(second)));
 }
 
 /// Pairs the low halves of two vectors' words, lane by lane.

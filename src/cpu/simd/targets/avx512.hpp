@@ -8,3 +8,13 @@
 struct splitfuse::detail::avx512::Target : Avx512Base {
   static int preference() { return x86::has_avx512() ? 30 : 0; }
 };
+
+SPLITFUSE_TARGET_BEGIN
+
+SPLITFUSE_INLINE Ints dot_int16(Floats a, Floats b, Ints sum) {
+  sum = as<Ints>(as<Bits>(sum) + as<Bits>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b))));
+  asm("" : "+v"(sum));  // Compilers would regroup the additions, and run out of registers.
+  return sum;
+}
+
+SPLITFUSE_TARGET_END

@@ -6,16 +6,38 @@
 #include "cpu/simd/avx512.hpp"
 
 struct splitfuse::detail::avx512_bf16::Target : Avx512Base {
-  static constexpr bool kBf16Dot = true;
+  static constexpr bool kBf16Dot = true, kByteDot = true;
   static int preference() {
     const x86::Leaf features(7);
     const bool can_run = x86::has_avx512() && x86::has(features.ecx, bit_AVX512VNNI) &&
                          features.eax >= 1 && x86::has(x86::Leaf(7, 1).eax, bit_AVX512BF16);
     return can_run ? (x86::has_slow_bf16_dot() ? 25 : 40) : 0;
   }
+  /// All but Cooper Lake.
+  static bool looks_up_bytes() {
+    static const bool has_vbmi = x86::has(x86::Leaf(7).ecx, bit_AVX512VBMI);
+    return has_vbmi;
+  }
 };
 
 SPLITFUSE_TARGET_BEGIN
+
+/// GCC's intrinsic would copy the sum to another register and back.
+SPLITFUSE_INLINE Ints dot_int16(Floats a, Floats b, Ints sum) {
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+/// sum + the four products of a's unsigned bytes and b's signed ones, in each lane.
+SPLITFUSE_INLINE Ints dot_bytes(Floats a, Floats b, Ints sum) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+/// Each byte, from 0 to 15, becomes that one of the 16 that `table` repeats.
+SPLITFUSE_INLINE Floats look_up_int8(Bits table, Bits indices) {
+  return as<Floats>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));
+}
 
 // A pair is two bfloat16 numbers in the place of one float.
 
@@ -64,17 +86,41 @@ SPLITFUSE_INLINE void load_pairs(const BFloat16* first, const BFloat16* second,
   }
 }
 
-/// The same, all in order.
-template <int Count>
-SPLITFUSE_INLINE void load_pairs(const int8_t* first, const int8_t* second,
-                                 Floats (&pairs)[Count]) {
+/// Of floats that bfloat16 holds exactly: pairs them lane by lane.
+SPLITFUSE_INLINE Floats pair_lanes(Floats first, Floats second) {
+  return pick_halves(as<__m512i>(first), as<__m512i>(second), 2 * kIota + 1, 2 * kIota + 33);
+}
+
+/// Each byte becomes the one of 128 that it names. In assembly, since the target does not need
+/// VBMI.
+SPLITFUSE_INLINE Ints pick_bytes(Ints first, Ints second, Ints indices) {
+  asm("vpermi2b %2, %1, %0" : "+v"(indices) : "v"(first), "v"(second));
+  return indices;
+}
+
+/// Two vectors of pairs from one of bytes. Lane i pairs the bytes i * Step and i * Step + Apart.
+template <int Step, int Apart>
+SPLITFUSE_INLINE void look_up_pairs(const ByteTable& table, Ints bytes, Floats* pairs) {
+  const Ints low = pick_bytes(load<Ints>(table.low), load<Ints>(table.low + 64), bytes);
+  const Ints high = pick_bytes(load<Ints>(table.high), load<Ints>(table.high + 64), bytes) |
+                    as<Ints>(as<Bits>(bytes) & 0x80808080);
   SPLITFUSE_UNROLL
-  for (int index = 0; index < Count; ++index) {
-    pairs[index] =
-        pick_halves(as<__m512i>(__builtin_convertvector(extend(first + index * kLanes), Floats)),
-                    as<__m512i>(__builtin_convertvector(extend(second + index * kLanes), Floats)),
-                    2 * kIota + 1, 2 * kIota + 33);
+  for (int half = 0; half < 2; ++half) {
+    const Ints first = (kIota + half * kLanes) * Step;
+    const Ints order = first * 0x01010101 + (0x40004000 + Apart * 0x01010000);
+    pairs[half] = as<Floats>(pick_bytes(low, high, order));
   }
+}
+
+SPLITFUSE_INLINE void look_up_neighbours(const ByteTable& table, const void* bytes, Floats* pairs) {
+  look_up_pairs<2, 1>(table, load<Ints>(bytes), pairs);
+}
+
+/// Pairs two rows, channel by channel.
+SPLITFUSE_INLINE void look_up_rows(const ByteTable& table, const void* first, const void* second,
+                                   Floats* pairs) {
+  look_up_pairs<1, 32>(
+      table, as<Ints>(_mm512_inserti64x4(load_halves(first), load<__m256i>(second), 1)), pairs);
 }
 
 SPLITFUSE_TARGET_END

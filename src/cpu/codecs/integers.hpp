@@ -1,0 +1,111 @@
+#pragma once
+
+// Reads rows of int8 and int4 as whole numbers, for integer dot products.
+//
+// The call gives a vector of int16, in the decoder's own order; `to_order` moves floats likewise.
+// `pair` gives two rows' int16 paired channel by channel, and `unpair` sorts the sums of those.
+// `quads` gives as many channels as bytes, plus 128, in the order of `to_quads`. Each half of them
+// is repeated across a vector.
+
+#include "cpu/attention/tile_masks.hpp"  // TEMP
+#include "cpu/codecs/int4.hpp"
+#include "cpu/codecs/rows.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// The channels in a vector of int16.
+inline constexpr int kInt16Lanes = 2 * kLanes;
+inline constexpr uint32_t kByteOffsets = 0x80808080;
+
+struct Int8Integers {
+  static constexpr int kBytesPerWord = 2;
+
+  static bool reads(const PagedRows& rows) { return Decoder<int8_t>::reads(rows); }
+
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
+    return as<Floats>(widen_to_int16(row + 2 * word));
+  }
+  SPLITFUSE_INLINE static void to_order(Floats& /*first*/, Floats& /*second*/) {}
+
+  template <int Count>
+  SPLITFUSE_INLINE void pair(const std::byte* const* rows, int64_t word,
+                             Floats (&pairs)[Count]) const {
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; index += 2, word += kLanes)
+      pair_rows((*this)(rows[0], word), (*this)(rows[1], word), pairs + index);
+  }
+  template <int Count>
+  SPLITFUSE_INLINE static void unpair(Floats (&sums)[Count]) {
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; index += 2)
+      zip<4>(sums[index], sums[index + 1], LaneIndices{});
+  }
+
+  SPLITFUSE_INLINE static EvenOdd quads(const std::byte* row, int64_t word) {
+    return {as<Floats>(load_quarter(row + 2 * word) ^ kByteOffsets),
+            as<Floats>(load_quarter(row + 2 * word + kLanes) ^ kByteOffsets)};
+  }
+  SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) { return {first, second}; }
+};
+
+/// Its order is every fourth channel from 0 on, then from 1, 2 and 3, which takes only shifts.
+struct Int4Integers {
+  static constexpr int kBytesPerWord = 1;
+
+  static bool reads(const PagedRows& rows) { return Int4Decoder::reads(rows); }
+
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
+    const auto shifts = as<Bits>(counting<kLanes / 4>(LaneIndices{}) * 4);
+    return look_up_int16(kInt4Levels.data(), load_quarter(row + word) >> shifts);
+  }
+  SPLITFUSE_INLINE static void to_order(Floats& first, Floats& second) {
+    const EvenOdd once = unzip(first, second, LaneIndices{});
+    const EvenOdd twice = unzip(once.even, once.odd, LaneIndices{});
+    first = twice.even;
+    second = twice.odd;
+  }
+
+  template <int Count>
+  SPLITFUSE_INLINE void pair(const std::byte* const* rows, int64_t word,
+                             Floats (&pairs)[Count]) const {
+    if constexpr (Count == 4) {  // Pairing them while they are packed is a quarter of the work.
+      const Bits packed = zip_int16(rows[0] + word, rows[1] + word);
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < 4; ++index)
+        pairs[index] = look_up_int16(kInt4Levels.data(), packed >> 4 * index);
+    } else {
+      pair_rows((*this)(rows[0], word), (*this)(rows[1], word), pairs);
+    }
+  }
+  template <int Count>
+  SPLITFUSE_INLINE static void unpair(Floats (&sums)[Count]) {
+    if constexpr (Count == 4) {
+      interleave(sums);
+    } else {
+      zip<4>(sums[0], sums[1], LaneIndices{});
+      zip(sums[0], sums[1], LaneIndices{});
+      zip(sums[0], sums[1], LaneIndices{});
+    }
+  }
+
+  SPLITFUSE_INLINE static EvenOdd quads(const std::byte* row, int64_t word) {
+    const Bits levels = load_quarter(kInt4Levels.data()) ^ kByteOffsets;
+    const Bits packed = load_quarter(row + word);
+    return {look_up_int8(levels, packed & 0x0F0F0F0F),
+            look_up_int8(levels, packed >> 4 & 0x0F0F0F0F)};
+  }
+  SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) {
+    return unzip(first, second, LaneIndices{});
+  }
+};
+
+inline bool has_integers(const PagedRows& rows) {
+  return (Int8Integers::reads(rows) || Int4Integers::reads(rows)) && rows.dim % kInt16Lanes == 0;
+}
+
+template <class Use>
+SPLITFUSE_INLINE void with_integers(const PagedRows& rows, const Use& use) {
+  Int4Integers::reads(rows) ? use(Int4Integers()) : use(Int8Integers());
+}
+
+SPLITFUSE_TARGET_END
