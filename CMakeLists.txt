@@ -8,6 +8,7 @@ option(SPLITFUSE_BUILD_BENCHMARKS "Build the micro-kernel benchmarks" OFF)
 option(SPLITFUSE_BUILD_LLAMA_PLUGIN "Build libggml-splitfuse.so" ${PROJECT_IS_TOP_LEVEL})
 option(SPLITFUSE_WITH_OPENMP "Run on OpenMP unless the host sets a parallel-for" ON)
 option(SPLITFUSE_WITH_MPI "Build splitfuse::mpi, the MPI transport" OFF)
+option(SPLITFUSE_PORTABLE_ONLY "Leave out the vector targets: quick to compile, slow to run" OFF)
 option(SPLITFUSE_INSTALL "Install the library and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -284,6 +284,8 @@ typedef struct splitfuse_run_options {
   splitfuse_view bias_scales;
   splitfuse_view selected;
   splitfuse_optional_int selected_block;
+  float skip_mass;
+  const char* products;  ///< "exact" or "int8". Null means exact.
 } splitfuse_run_options;
 
 typedef struct splitfuse_plan splitfuse_plan;

@@ -68,7 +68,7 @@ fuzz-files: file-fuzzer ## The same for the loader of cache files, in build/file
 test-threads: clang-test-tools ## The concurrency tests under TSan
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
-		-DSPLITFUSE_TEST_FILES=runtime_test.cpp
+		-DSPLITFUSE_TEST_FILES=runtime_test.cpp -DSPLITFUSE_PORTABLE_ONLY=ON
 	cmake --build build/threads --target splitfuse_tests splitfuse_thread_rank_tests
 	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency.*'
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS) \

@@ -24,8 +24,9 @@ $(VLLM_DIR)/%/.ready: mk/vllm.mk | $(UV)
 	$(VLLM_INSTALL) $(or $(VLLM_PACKAGES_$*),'vllm==$*.*') $(VLLM_TEST_TOOLS)
 	@touch $@
 
+# With the compiler's name and the folder's depth of `make build`, ccache has every object.
 vllm-wheel: | toolchain $(UV)
-	$(UV) build --quiet --wheel --clear --python $(PYTHON) -C build-dir=$(VLLM_DIR)/cmake -o $(VLLM_DIR)/wheel
+	CXX=$${CXX:-c++} $(UV) build --quiet --wheel --clear --python $(PYTHON) -C build-dir=build/wheel -o $(VLLM_DIR)/wheel
 
 # $(call vllm_install_wheel,RELEASE)
 vllm_install_wheel = $(UV) pip install --quiet --reinstall --no-deps -p $(VLLM_DIR)/$(1) $(VLLM_DIR)/wheel/*.whl

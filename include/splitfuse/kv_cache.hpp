@@ -52,6 +52,8 @@ struct CacheOptions {
   bool rotate = false;
   /// Float32 [kv_heads, head_dim], copied. Keys are stored less this, and it is added back.
   ConstView key_center{};
+  /// Keep a 4-bit copy of the keys, for `skip_mass`. `head_dim` must be a multiple of 16.
+  bool sketch = false;
 };
 
 struct WrapOptions {
@@ -73,6 +75,9 @@ struct WrapOptions {
   /// As in `CacheOptions`. Wrap memory again only with those that it was written with.
   bool rotate = false;
   ConstView key_center{};
+  /// Room for a sketch, which `write` fills: int8 [pages, heads, page_size, head_dim / 2 + 4] in
+  /// either layout, with the page size rounded up to 16 and the last two axes contiguous.
+  ConstView sketch{};
 };
 
 class KVCache;
@@ -128,9 +133,10 @@ class KVCache {
   [[nodiscard]] std::string_view key_format() const;
   [[nodiscard]] std::string_view value_format() const;
   [[nodiscard]] bool is_rotated() const;
+  [[nodiscard]] bool has_sketch() const;
   /// Absent without one. It lasts as long as the cache.
   [[nodiscard]] ConstView key_center() const;
-  /// Bytes of keys, values and dynamic scales.
+  /// Bytes of keys, values, dynamic scales and the sketch.
   [[nodiscard]] int64_t num_bytes() const;
 
  private:

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "splitfuse/view.hpp"
 
@@ -59,6 +60,15 @@ struct PlanOptions {
   std::optional<int64_t> max_kv_len{};
 };
 
+/// How requests with many rows may multiply.
+enum class Products : uint8_t {
+  kExact,  ///< Within the accuracy promise.
+  kInt8,   ///< In 8 bits where that is faster: an approximation, with errors of about 1%.
+};
+
+/// Of "exact" or "int8".
+Products parse_products(std::string_view name);
+
 /// What may differ from layer to layer. Arrays of numbers are float32, bfloat16 or float16.
 ///
 ///     score = softcap(scale * q.k) - slope * |query position - key position| + bias * bias_scale
@@ -97,6 +107,10 @@ struct RunOptions {
   ConstView selected{};
   /// Entry i of `selected` stands for the positions from i * selected_block, this many of them.
   int64_t selected_block = 1;
+  /// An approximation, from 0 to 0.5: a long decode may skip keys whose weights add up to about
+  /// this much. It needs a cache with a sketch.
+  float skip_mass = 0;
+  Products products = Products::kExact;
 };
 
 }  // namespace splitfuse

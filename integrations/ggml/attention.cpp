@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "settings.hpp"
+
 namespace splitfuse::ggml {
 namespace {
 
@@ -91,6 +93,7 @@ splitfuse_run_options options_of(const Node& node, const Pass& pass, Heads heads
   };
   auto options = defaults<splitfuse_run_options>();
   options.scale = SPLITFUSE_SOME(node.scale);
+  if (approximates()) options.products = "int8";
   if (node.softcap != 0) options.softcap = SPLITFUSE_SOME(node.softcap);
   if (node.sinks != nullptr) options.sink_logits = per_head(node.sinks->data);
   if (!pass.is_key.empty()) {

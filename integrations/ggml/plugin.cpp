@@ -13,6 +13,7 @@
 
 #include "graph_runner.hpp"
 #include "host.hpp"
+#include "settings.hpp"
 #include "trial.hpp"
 
 namespace splitfuse::ggml {
@@ -110,6 +111,7 @@ Registry* install(const void* caller) noexcept {
     auto checked = std::make_unique<Plugin>(caller);
     const char* isa = nullptr;
     check(splitfuse_isa(&isa));  // A wrong SPLITFUSE_ISA is named here, and not as a failed trial.
+    approximates();              // Likewise.
     check(splitfuse_set_parallel_for(Team::parallel_for, nullptr));
     run_trial(checked->host);
     plugin = checked.release();

@@ -24,8 +24,12 @@ Window to_window(nb::handle window) {
 }
 
 RunOptions RunKeywords::options(const View& lse_view) const {
-  RunOptions all{
-      .scale = scale, .softcap = softcap, .lse = lse_view, .selected_block = selected_block};
+  RunOptions all{.scale = scale,
+                 .softcap = softcap,
+                 .lse = lse_view,
+                 .selected_block = selected_block,
+                 .skip_mass = skip_mass,
+                 .products = products};
   for (size_t index = 0; index < arrays.size(); ++index)
     all.*kRunArrays[index].member = arrays[index].view();
   return all;

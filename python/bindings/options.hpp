@@ -32,6 +32,8 @@ struct RunKeywords {
   std::optional<float> softcap;
   std::array<Array, kRunArrays.size()> arrays;
   int64_t selected_block;
+  float skip_mass;
+  Products products;
   nb::handle out;
   nb::handle lse;
   nb::handle out_dtype;
@@ -68,12 +70,15 @@ void def_with_run_arrays(std::index_sequence<kIndex...> /*arrays*/, Scope& scope
   scope.def(
       name,
       [function](Leading... leading, std::optional<float> scale, std::optional<float> softcap,
-                 const RunArrayArg<kIndex>&... arrays, int64_t selected_block, const SameArray& out,
-                 const SameArray& lse, const DTypeArg& out_dtype, bool return_lse) -> SameArray {
+                 const RunArrayArg<kIndex>&... arrays, int64_t selected_block, float skip_mass,
+                 std::string_view products, const SameArray& out, const SameArray& lse,
+                 const DTypeArg& out_dtype, bool return_lse) -> SameArray {
         return function({scale,
                          softcap,
                          {to_array(kRunArrays[kIndex].name, arrays)...},
                          selected_block,
+                         skip_mass,
+                         parse_products(products),
                          out,
                          lse,
                          out_dtype,
@@ -82,8 +87,8 @@ void def_with_run_arrays(std::index_sequence<kIndex...> /*arrays*/, Scope& scope
       },
       annotations..., "scale"_a = nb::none(), "softcap"_a = nb::none(),
       (nb::arg(kRunArrays[kIndex].name) = nb::none())..., "selected_block"_a = 1,
-      "out"_a = nb::none(), "lse"_a = nb::none(), "out_dtype"_a = nb::none(),
-      "return_lse"_a = false);
+      "skip_mass"_a = 0.0, "products"_a = "exact", "out"_a = nb::none(), "lse"_a = nb::none(),
+      "out_dtype"_a = nb::none(), "return_lse"_a = false);
 }
 
 /// Takes (scope, name, function, annotations...), and binds function(keywords, leading...). In

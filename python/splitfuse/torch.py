@@ -31,6 +31,7 @@ _CACHE_KEYWORDS = (
     "value_dtype",
     "rotate",
     "key_center",
+    "sketch",
 )
 _BATCH_KEYWORDS = ("q_starts", "kv_offsets", "parents")
 
@@ -128,7 +129,8 @@ _register(
         Tensor? sink_logits=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_rope=None,
         Tensor? new_keys=None, Tensor? new_values=None, ScalarType? out_dtype=None,
         Tensor? bias_scales=None, str? dtype=None, str? value_dtype=None,
-        bool rotate=False, Tensor? key_center=None, Tensor? selected=None, int selected_block=1
+        bool rotate=False, Tensor? key_center=None, Tensor? selected=None, int selected_block=1,
+        Tensor? sketch=None, float skip_mass=0., str products="exact"
     ) -> (Tensor, Tensor)""",
     _attention,
     _fake_attention,
@@ -183,7 +185,8 @@ _register(
         str layout="HND", Tensor(c!)? key_rope=None,
         Tensor(d!)? key_scale=None, Tensor(e!)? value_scale=None,
         Tensor? key_offset=None, Tensor? value_offset=None, Tensor? k_rope=None,
-        str? dtype=None, str? value_dtype=None, bool rotate=False, Tensor? key_center=None
+        str? dtype=None, str? value_dtype=None, bool rotate=False, Tensor? key_center=None,
+        Tensor(f!)? sketch=None
     ) -> ()""",
     _write,
     lambda *args, **options: None,

@@ -31,6 +31,8 @@ struct CacheStorage {
   ChannelScales value_channels;
   std::vector<float> key_center;  ///< [heads, head_dim], or empty.
   Basis basis;
+  Sketch sketch;
+  ConstView sketch_array;
   KeySource attended;  ///< `arrays`, as the kernels read them fastest.
   bool read_only = false;
   std::shared_ptr<const void> owner;
@@ -45,6 +47,7 @@ struct Scratch {
   Buffer workspaces;
   Buffer partials;
   Buffer lists;
+  Buffer sketch_weights;
 };
 
 /// All that a device does. Every argument has been checked, so only a lack of memory may throw.

@@ -6,6 +6,7 @@
 #include "batch/checked_batch.hpp"
 #include "format/basis.hpp"
 #include "format/paged_rows.hpp"
+#include "format/sketch.hpp"
 
 namespace splitfuse::detail {
 
@@ -92,6 +93,9 @@ struct Call {
   TokenInput bias;
   TokenInput bias_scales;
   Selection selected;
+  float skip_mass = 0;
+  const Sketch* sketch = nullptr;  ///< Of the cache.
+  Products products = Products::kExact;
 
   TokenOutput out;
   TokenOutput lse;

@@ -61,6 +61,8 @@ struct Span {
   int32_t num_splits = 1;
   int32_t split_keys = 0;
   bool is_shared = false;
+  bool may_skip = false;  ///< Under `skip_mass`. It then has `SketchWeights`, from this one on.
+  int64_t first_weight = 0;
   double cost = 0;  ///< Of all its items.
 };
 
@@ -72,7 +74,7 @@ struct WorkItem {
   int32_t first_head = 0;
   int32_t num_heads = 0;
   int32_t key_split = 0;
-  KeyRange keys;  ///< The whole key split. Tiles count from its start, whichever rows the item has.
+  KeyRange keys{};  ///< The whole key split. Tiles count from its start, whichever rows the item has.
 };
 
 /// A token whose partial results are merged after the work items have run.
@@ -90,7 +92,8 @@ struct Work {
   int64_t num_partials = 0;
   int64_t max_item_rows = 0;  ///< Over all the heads of an item, with padding.
   int64_t total_cost = 0;
-  int64_t max_list_keys = 0;  ///< With `selected`: no span has more.
+  int64_t max_list_keys = 0;  ///< No `KeyList` has more.
+  int64_t num_weights = 0;    ///< On a sketch, for each query head.
 };
 
 }  // namespace splitfuse::detail

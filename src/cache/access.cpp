@@ -74,6 +74,7 @@ void detail::check_writable(const CacheStorage& cache) {
             "{} has the broadcast shape {}, so the cache cannot be written", part->name,
             part->view);
     require_writable(part->name, part->view);
+    if (cache.sketch) require_apart("sketch", cache.sketch_array, part->name, part->view);
     for (const auto* other = parts.begin(); other != part; ++other) {
       require_apart(part->name, part->view, other->name, other->view);
     }

@@ -33,6 +33,26 @@ void require_companion(std::string_view name, const ConstView& other, const Cons
           format.block_bytes);
 }
 
+/// [pages, heads, keys in whole blocks, bytes of a key]
+View::Axes sketch_shape(const CacheGeometry& sizes) {
+  require(sizes.head_dim % 16 == 0, "head_dim is {}, but must be a multiple of 16 for a sketch",
+          sizes.head_dim);
+  return {sizes.num_pages, sizes.num_kv_heads, round_up(sizes.page_size, Sketch::kBlockKeys),
+          Sketch::bytes_of(sizes.head_dim)};
+}
+
+void attach_sketch(const ConstView& array, CacheStorage& cache) {
+  const auto [pages, heads, rows, width] = sketch_shape(cache.geometry);
+  require_shape("sketch", array, "pages, heads, page_size in multiples of 16, head_dim / 2 + 4",
+                {pages, heads, rows, width});
+  require_dtype("sketch", array, DType::kInt8);
+  require(is_empty(array) || (array.strides[3] == 1 && array.strides[2] == width),
+          "sketch must be contiguous along its last two axes");
+  require_writable("sketch", array);
+  cache.sketch_array = array;
+  cache.sketch = {PagedRows(array, kInt8Format)};
+}
+
 std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const ConstView& values,
                                                  const WrapOptions& options) {
   require_valid("keys", keys);
@@ -75,6 +95,7 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
                                  arrays.values.row_stride == arrays.keys.row_stride;
   attach_scales(options, *cache);
   attach_basis(options, *cache);
+  if (options.sketch) attach_sketch(options.sketch, *cache);
   cache->backend = &CpuBackend::instance();
   cache->read_only = options.read_only;
   cache->owner = options.owner;
@@ -128,7 +149,10 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   const int64_t values_at = bytes(true, format.bytes_of(head_dim));
   const int64_t key_scale_at = values_at + bytes(!shared, value_format.bytes_of(value_dim));
   const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
-  const auto memory = map_zeroed(value_scale_at + bytes(dynamic_values, sizeof(float)));
+  const int64_t sketch_at = value_scale_at + bytes(dynamic_values, sizeof(float));
+  const View::Axes sketch = options.sketch ? sketch_shape(geometry) : View::Axes();
+  const auto memory = map_zeroed(
+      sketch_at + checked_product("the sketch", {sketch[0], sketch[1], sketch[2], sketch[3]}));
 
   std::byte* base = memory.get();
   const ConstView keys(base, format.element,
@@ -142,6 +166,9 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   if (dynamic_values) {
     of_values.scale = {base + value_scale_at, DType::kFloat32, {pages, heads, page_size}};
   }
+  if (options.sketch)
+    wrapping.sketch = {
+        base + sketch_at, DType::kInt8, {sketch[0], sketch[1], sketch[2], sketch[3]}};
   wrapping.owner = memory;
   return wrap_storage(keys, values, wrapping);
 }
@@ -150,8 +177,8 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
 
 void detail::require_apart(std::string_view name, const ConstView& output,
                            const CacheStorage& cache) {
-  for (const ConstView* part :
-       {&cache.keys, &cache.rope, &cache.values, &cache.key_scale, &cache.value_scale}) {
+  for (const ConstView* part : {&cache.keys, &cache.rope, &cache.values, &cache.key_scale,
+                                &cache.value_scale, &cache.sketch_array}) {
     require_apart(name, output, "the cache", *part);
   }
 }
@@ -195,6 +222,8 @@ std::string_view KVCache::value_format() const {
 
 bool KVCache::is_rotated() const { return storage_of(*this).basis.rotates; }
 
+bool KVCache::has_sketch() const { return static_cast<bool>(storage_of(*this).sketch); }
+
 ConstView KVCache::key_center() const {
   const CacheStorage& cache = storage_of(*this);
   if (cache.key_center.empty()) return {};
@@ -208,8 +237,10 @@ int64_t KVCache::num_bytes() const {
       cache.arrays.values_in_keys && cache.value_scale.data != cache.key_scale.data;
   const int64_t per_row =
       cache.arrays.bytes_per_key() + (is_apart ? cache.arrays.value_scale.row_bytes : 0);
+  const View::Axes& sketch = cache.sketch_array.shape;
   return checked_product("the cache",
-                         {sizes.num_pages, sizes.page_size, sizes.num_kv_heads, per_row});
+                         {sizes.num_pages, sizes.page_size, sizes.num_kv_heads, per_row}) +
+         (cache.sketch ? sketch[0] * sketch[1] * sketch[2] * sketch[3] : 0);
 }
 
 }  // namespace splitfuse

@@ -116,7 +116,9 @@ RunOptions from_c(const splitfuse_run_options* given) {
           .lse = from_c("lse", &options.lse),
           .bias_scales = from_c("bias_scales", &options.bias_scales),
           .selected = from_c("selected", &options.selected),
-          .selected_block = optional_from_c("selected_block", options.selected_block).value_or(1)};
+          .selected_block = optional_from_c("selected_block", options.selected_block).value_or(1),
+          .skip_mass = options.skip_mass,
+          .products = parse_products(options.products != nullptr ? options.products : "exact")};
 }
 
 SelectOptions from_c(const splitfuse_select_options* given) {

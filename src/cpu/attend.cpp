@@ -1,5 +1,6 @@
 #include <chrono>
 #include <cstring>
+#include <optional>
 
 #include "core/arithmetic.hpp"
 #include "core/tasks.hpp"
@@ -7,6 +8,7 @@
 #include "cpu/merge_row.hpp"
 #include "cpu/padding_rows.hpp"
 #include "cpu/selected_keys.hpp"
+#include "cpu/skipped_keys.hpp"
 
 namespace splitfuse::detail {
 namespace {
@@ -82,18 +84,33 @@ void clear_padding(const Call& call, const ConstView& out) {
   });
 }
 
+/// Null for a short request, which gains nothing by it.
+const char* why_nothing_is_skipped(const Call& call, const Span& span) {
+  if (span.may_skip) return "skip_mass found the weights too even, or the sketch too coarse";
+  if (call.tokens[span.first_token].needs_masks || call.alibi_slopes || call.softcap != 0)
+    return "skip_mass skips nothing under a mask, a bias, ALiBi or a soft cap";
+  return call.group > kRowStep ? "skip_mass skips nothing for over 32 query heads to a KV head"
+                               : nullptr;
+}
+
 void record(const Routines& code, const Work& work, const Call& call,
-            std::chrono::nanoseconds time) {
+            const std::optional<SkippedKeys>& skipped, std::chrono::nanoseconds time) {
   CallStats stats;
   const int64_t heads = call.num_q_heads / call.group;
   for (const Span& span : work.spans) {
+    if (const int64_t bytes = skipped ? skipped->bytes_read(&span - work.spans.data()) : 0) {
+      stats.add({"sketch"}, span.num_tokens, bytes, span.cost);
+      continue;
+    }
+    Path path = code.path_of(call, span);
+    if (call.skip_mass != 0 && span.num_tokens == 1 && path.slow_reason == nullptr)
+      path.slow_reason = why_nothing_is_skipped(call, span);
     const int32_t num_cached = call.batch->requests[span.request].keys.num_cached();
     const int64_t cached = (span.keys & KeyRange{0, num_cached}).size();
     const int64_t sinks = span.is_shared ? 0 : call.num_sinks;
     const int64_t bytes = cached * call.cache.bytes_per_key() + sinks * call.sinks.bytes_per_key() +
                           (span.keys.size() - cached) * call.new_kv.bytes_per_key();
-    stats.add(code.path_of(call, span), span.is_shared ? 0 : span.num_tokens, heads * bytes,
-              span.cost);
+    stats.add(path, span.is_shared ? 0 : span.num_tokens, heads * bytes, span.cost);
   }
   stats.record(time);
 }
@@ -122,17 +139,25 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
   call.partial_outs = reinterpret_cast<float*>(scratch.partials.data());
   call.partial_weights = reinterpret_cast<PartialWeight*>(
       call.partial_outs + work.num_partials * call.num_q_heads * call.value_dim);
-  run_tasks(std::ssize(work.items), workers, [&](int64_t index, int worker) {
-    const auto attend = [&](const WorkItem& item, const KeyList& list) {
-      code.attend(call, item, list, work.max_item_rows, scratch.workspaces.data() + worker * bytes);
+  std::optional<SkippedKeys> skipped;
+  if (work.num_weights != 0) skipped.emplace(call, work, workers, scratch.sketch_weights);
+  run_items(work, workers, [&](const WorkItem& item, ItemQueue& queue, int worker) {
+    std::byte* const workspace = scratch.workspaces.data() + worker * bytes;
+    const auto attend_list = [&](const WorkItem& part, const KeyList& list) {
+      code.attend(call, part, list, nullptr, work.max_item_rows, workspace);
     };
-    if (!call.selected) return attend(work.items[index], {});
-    for_each_list(call, work.items[index], {call, work, scratch.lists.data() + worker * list_bytes},
-                  attend);
+    if (call.selected) {
+      for_each_list(call, item, {call, work, scratch.lists.data() + worker * list_bytes},
+                    attend_list);
+    } else if (skipped && skipped->skips(item)) {
+      skipped->for_each_list(item, worker, std::cref(attend_list));
+    } else {
+      code.attend(call, item, {}, &queue, work.max_item_rows, workspace);
+    }
   });
   merge_partials(code, work, call);
   clear_padding(call, out);
-  record(code, work, call, std::chrono::steady_clock::now() - call.start);
+  record(code, work, call, skipped, std::chrono::steady_clock::now() - call.start);
 }
 
 }  // namespace splitfuse::detail

@@ -21,7 +21,8 @@ struct CacheRow {
   int64_t row;
 
   /// Only a cache that passed `check_writable` is written through this.
-  [[nodiscard]] std::byte* in(const PagedRows& paged) const {
+  template <class Paged>
+  [[nodiscard]] std::byte* in(const Paged& paged) const {
     return const_cast<std::byte*>(paged.at(page, head, row));
   }
 };
@@ -105,10 +106,9 @@ void write_row(const Routines& code, const Side& side, CacheRow place, const Con
   if (side.rope) encode(&row[side.main.dim], side.rope);
 }
 
-void read_row(const Routines& code, const Side& side, CacheRow place, std::byte* target,
-              DType dtype) {
+/// In the cache's basis. The stored integers, unless it `scales`.
+void decode_row(const Routines& code, const Side& side, CacheRow place, bool scales, Row& row) {
   const Format& format = *side.main.format;
-  Row row;
   const auto decode = [&](const PagedRows& part, float* numbers) {
     if (format.decode != nullptr) return format.decode(place.in(part), part.dim, numbers);
     code.widen_row(place.in(part), format.element, part.dim, numbers);
@@ -116,19 +116,35 @@ void read_row(const Routines& code, const Side& side, CacheRow place, std::byte*
   decode(side.main, row.data());
   if (side.rope) decode(side.rope, &row[side.main.dim]);
   const int64_t dim = side.dim();
-  if (dtype != DType::kInt8 && side.row_scale) {
+  if (scales && side.row_scale) {
     const float scale = load_float(place.in(side.row_scale), DType::kFloat32);
     for (int64_t channel = 0; channel < dim; ++channel) row[channel] *= scale;
-  } else if (dtype != DType::kInt8 && side.main.channel_scale != nullptr) {
+  } else if (scales && side.main.channel_scale != nullptr) {
     const int64_t head = place.head * side.main.channel_stride;
     for (int64_t channel = 0; channel < dim; ++channel) {
       row[channel] = (row[channel] + side.channels.offset[head + channel]) *
                      side.channels.scale[head + channel];
     }
   }
+}
+
+/// From the key as it was stored, so that the sketch follows from the cache alone.
+void write_sketch(const Routines& code, const CacheStorage& cache, CacheRow place) {
+  const int dim = static_cast<int>(cache.geometry.head_dim);
+  Row row;
+  decode_row(code, keys_of(cache), place, true, row);
+  code.enter_basis({.rotates = !cache.basis.rotates, .split = cache.basis.shared_dim}, row.data(),
+                   dim);
+  cache.sketch.encode(row.data(), place.in(cache.sketch));
+}
+
+void read_row(const Routines& code, const Side& side, CacheRow place, std::byte* target,
+              DType dtype) {
+  Row row;
+  decode_row(code, side, place, dtype != DType::kInt8, row);
   if (dtype != DType::kInt8)
     code.leave_basis(side.basis_of(side.basis, place.head), 1, row.data(), side.dim());
-  code.narrow_row(row.data(), dim, target, dtype);
+  code.narrow_row(row.data(), side.dim(), target, dtype);
 }
 
 }  // namespace
@@ -148,6 +164,7 @@ void CpuBackend::write(const CacheStorage& cache, const Indices& slots, const Co
       for (CacheRow place{slot / page_size, 0, slot % page_size}; place.head < k.shape[1];
            ++place.head) {
         write_row(code, keys, place, k, k_rope, token);
+        if (cache.sketch) write_sketch(code, cache, place);
         if (!cache.arrays.values_in_keys) write_row(code, values, place, v, {}, token);
       }
     }
@@ -199,6 +216,9 @@ void CpuBackend::copy(const CacheStorage& cache, const Indices& sources, const I
                      std::memmove(place(target).in(arrays.*part), place(source).in(arrays.*part),
                                   arrays.own_bytes(part));
                    }
+                   if (cache.sketch)
+                     cache.sketch.copy(place(source).in(cache.sketch),
+                                       place(target).in(cache.sketch));
                  }
                }
              });

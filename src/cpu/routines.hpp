@@ -3,7 +3,9 @@
 #include <span>
 
 #include "backend/call.hpp"
+#include "backend/item_queue.hpp"
 #include "backend/key_list.hpp"
+#include "backend/sketch_weights.hpp"
 #include "core/stats.hpp"
 
 namespace splitfuse::detail {
@@ -32,9 +34,14 @@ struct Routines {
 
   /// Of one thread, for items of up to `num_rows` rows.
   int64_t (*workspace_bytes)(int64_t head_dim, int64_t value_dim, int64_t num_rows);
-  /// Attends one work item, into the output or its partials.
-  void (*attend)(const Call& call, const WorkItem& item, const KeyList& list, int64_t num_rows,
-                 std::byte* workspace);
+  /// Attends one work item, into the output or its partials. The queue may be null.
+  void (*attend)(const Call& call, const WorkItem& item, const KeyList& list, ItemQueue* queue,
+                 int64_t num_rows, std::byte* workspace);
+  /// Weighs some runs of a decode's keys on the sketch. Returns the usual error of a score.
+  float (*weigh_sketch)(const Call& call, const Span& span, int32_t kv_head,
+                        std::span<const KeyRange> runs, const SketchWeights& weights);
+  /// Lists the columns that any row needs, as `first_key` + column. Returns their number.
+  int32_t (*choose_keys)(KeyChoice& choice, int32_t first_key, int32_t* keys);
   /// The kernel that `attend` picks for a span.
   Path (*path_of)(const Call& call, const Span& span);
 

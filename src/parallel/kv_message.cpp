@@ -147,6 +147,10 @@ KVCache KvMessage::wrap(HeadRange heads, int64_t num_rows, bool read_only) const
   return KVCache::wrap(keys, rows_of(arrays_.values, geometry.value_dim), options);
 }
 
+void require_no_sketch(const KVCache& cache) {
+  require(!cache.has_sketch(), "cache has a sketch, which is not supported by a ParallelPlan");
+}
+
 Digest format_of(const KVCache& cache) {
   const CacheStorage& storage = storage_of(cache);
   Digest digest;

@@ -50,6 +50,8 @@ class KvMessage {
   Buffer buffer_;
 };
 
+/// Messages carry none.
+void require_no_sketch(const KVCache& cache);
 /// All that decides the layout of a message.
 Digest format_of(const KVCache& cache);
 /// The static scales, offsets and key centre, which give a message's numbers their meaning.

@@ -50,18 +50,21 @@ void LayerRun::check(const StepLayout& layout, const Arguments& arguments,
   require(!options.selected,
           "selected is not supported by a ParallelPlan: run a Plan on each rank's shard, and merge "
           "the results");
+  require(options.skip_mass == 0, "skip_mass is not supported by a ParallelPlan");
   require_shape("q", q, "rows, q_heads, dim", {kAnySize, setup.num_q_heads, kAnySize});
   layout.require_all_rows("q", q);
   const Call call = check_run(setup.rules, layout.batch(), {q, storage_of(cache), out, options}, 0,
                               setup.num_q_heads);
   layout.require_all_rows("k", k);
   check_write(storage_of(cache), k, v);
+  require_no_sketch(cache);
 
   const auto bits = [](float number) { return Digest().add(std::bit_cast<int32_t>(number)); };
   shared.add("the type of q", Digest().add(static_cast<int64_t>(q.dtype)));
   shared.add("the type of the cache", format_of(cache));
   shared.add("scale", bits(call.scale));
   shared.add("softcap", bits(call.softcap));
+  shared.add("products", static_cast<int64_t>(call.products));
   shared.add("the number of sink_keys", call.num_sinks);
   // Other DCP groups have other heads, and so other numbers.
   const bool is_one_group = setup.place.tp == setup.place.dcp;

@@ -117,6 +117,7 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
   void copy_slots(KVCache& cache, const SlotCopies& copies) {
     const auto check = [&](SharedArguments& shared) {
       check_writable(storage_of(cache));
+      require_no_sketch(cache);
       const CacheGeometry& sizes = cache.geometry();
       shared.add("the type of the cache", format_of(cache));
       shared.add("the sizes of the cache", Digest().add(sizes.num_kv_heads).add(sizes.head_dim));

@@ -142,6 +142,22 @@ void add_selection(const RunOptions& options, const TokenAxes& axes, int64_t kv_
   check_selected_entries(call);
 }
 
+void add_approximations(const RunOptions& options, const CacheStorage& cache, Call& call) {
+  require(options.skip_mass >= 0 && options.skip_mass <= 0.5F,
+          "skip_mass is {}, but must be from 0 to 0.5", options.skip_mass);
+  if (options.skip_mass != 0) {
+    require(static_cast<bool>(cache.sketch),
+            "skip_mass is {}, but the cache was made without a sketch", options.skip_mass);
+    require(!options.selected, "skip_mass is {}, but must be 0 where selected lists the keys",
+            options.skip_mass);
+  }
+  require(options.products == Products::kExact || options.products == Products::kInt8,
+          "products is {}, but must be exact or int8", static_cast<int>(options.products));
+  call.skip_mass = options.skip_mass;
+  call.sketch = &cache.sketch;
+  call.products = options.products;
+}
+
 /// Threads write an output while others still read, so it must lie apart from every input.
 void check_output(std::string_view name, const ConstView& output, const ConstView& q,
                   const CacheStorage& cache, const RunOptions& options) {
@@ -209,6 +225,7 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
   add_sinks(options, geometry.num_kv_heads, call);
   add_score_options(options, batch, rules.num_q_heads, call);
   add_selection(options, axes, geometry.num_kv_heads, call);
+  add_approximations(options, cache, call);
 
   axes.check("out", out, num_q_heads, call.value_dim);
   require<TypeError>(out.dtype == q.dtype || out.dtype == DType::kFloat32,

@@ -53,13 +53,15 @@ class Plan::State {
     Call call = checked({q, pages, out, options});
     call.start = std::chrono::steady_clock::now();
     if (call.selected) return pages.backend->attend(call, schedule_selected(call), out, scratch_);
-    if (!call.mask && !call.bias)
+    const bool has_masks = call.mask || call.bias;
+    const bool skips_keys = call.skip_mass != 0 && !call.alibi_slopes && call.softcap == 0;
+    if (!has_masks && !skips_keys)
       return pages.backend->attend(call, current_.schedule, out, scratch_);
 
-    // The work is divided again, over the keys that the masks leave.
-    masked_.resize(current_.batch.num_tokens);
-    pages.backend->scan_masks(call, masked_);
-    spare_.schedule.assign(current_.batch, num_threads(), masked_);
+    // The work is divided again, over the keys that the masks leave, or for skipping keys.
+    masked_.resize(has_masks ? current_.batch.num_tokens : 0);
+    if (has_masks) pages.backend->scan_masks(call, masked_);
+    spare_.schedule.assign(current_.batch, num_threads(), masked_, skips_keys);
     pages.backend->attend(call, spare_.schedule, out, scratch_);
   }
 
@@ -142,6 +144,11 @@ std::vector<int64_t> Plan::work_costs() const {
     for (const WorkItem& item : step.schedule.items) costs.push_back(item.cost);
     return costs;
   });
+}
+
+Products parse_products(std::string_view name) {
+  require(name == "exact" || name == "int8", "products is '{}', but must be exact or int8", name);
+  return name == "int8" ? Products::kInt8 : Products::kExact;
 }
 
 void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,

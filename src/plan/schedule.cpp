@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <tuple>
 
+#include "backend/sketch_weights.hpp"
 #include "core/arithmetic.hpp"
 
 namespace splitfuse::detail {
 namespace {
 
 constexpr int64_t kMinSplitKeys = 512;
+/// A split that skips keys attends to about a fifth of its own. Shorter requests skip none.
+constexpr int64_t kMinSkippingKeys = 2048;
 /// Loading a row's query and storing its result take about as long as this many keys.
 constexpr int64_t kKeysPerRow = 16;
 
@@ -39,7 +42,9 @@ Schedule::Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool shar
       share_prefixes_(share_prefixes) {}
 
 void Schedule::assign(const CheckedBatch& batch, int num_threads,
-                      std::span<const MaskedKeys> masked) {
+                      std::span<const MaskedKeys> masked, bool skips_keys) {
+  skips_keys_ = skips_keys;
+  num_weights = max_list_keys = 0;
   masked_ = masked;
   has_lists_ = false;
   add_spans(batch);
@@ -65,6 +70,12 @@ void Schedule::add_all_items(int num_threads) {
   });
 }
 
+bool Schedule::may_skip(const Request& request, KeyRange keys) const {
+  return skips_keys_ && request.q_len == 1 && group_ <= kRowStep &&
+         keys.size() >= kMinSkippingKeys &&
+         (masked_.empty() || !masked_[request.first_row].needs_masks);
+}
+
 /// The shared prefixes, and then what is left of each request that has tokens.
 void Schedule::add_spans(const CheckedBatch& batch) {
   spans.clear();
@@ -88,17 +99,19 @@ void Schedule::add_spans(const CheckedBatch& batch) {
       visible = visible | masked_[request.first_row + index].keys;
     }
     const KeyRange own = visible & KeyRange{shares_[number].own_from, INT32_MAX};
-    shares_[number].num_splits += add_span(number, request.q_len, own, false);
+    shares_[number].num_splits +=
+        add_span(number, request.q_len, own, false, 1, may_skip(request, own));
   }
 }
 
 /// Returns the number of its splits.
 int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared,
-                           int64_t spans_in_request) {
+                           int64_t spans_in_request, bool may_skip) {
   const int64_t rows = num_tokens * group_;
   const int64_t wanted =
       kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep) * spans_in_request);
-  const int64_t most = keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_);
+  const int64_t most = may_skip ? ceil_div(keys.size(), kMinSkippingKeys)
+                                : keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_);
   const int64_t length = std::max(keys.size(), 1);
   const int64_t split_keys =
       round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);
@@ -107,7 +120,13 @@ int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, b
                    .keys = keys,
                    .num_splits = static_cast<int32_t>(ceil_div(length, split_keys)),
                    .split_keys = static_cast<int32_t>(split_keys),
-                   .is_shared = is_shared});
+                   .is_shared = is_shared,
+                   .may_skip = may_skip,
+                   .first_weight = num_weights});
+  if (may_skip) {
+    num_weights += spans.back().num_splits * SketchWeights::stride_for(split_keys);
+    max_list_keys = std::max(max_list_keys, split_keys);
+  }
   return spans.back().num_splits;
 }
 
@@ -186,7 +205,9 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   const int64_t most_heads = std::clamp<int64_t>(
       std::min(target_cost / estimate(item_rows) / item_splits, kMaxItemRows / padded_rows), 1,
       num_kv_heads_);
-  const int64_t item_heads = ceil_div(num_kv_heads_, ceil_div(num_kv_heads_, most_heads));
+  // Heads that skip keys share no reads, and their costs vary.
+  const int64_t item_heads =
+      span.may_skip ? 1 : ceil_div(num_kv_heads_, ceil_div(num_kv_heads_, most_heads));
   max_item_rows = std::max(max_item_rows, padded_rows * item_heads);
 
   for (int32_t key_split = 0; key_split < span.num_splits; key_split += item_splits) {

@@ -18,7 +18,8 @@ class Schedule : public Work {
   Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool share_prefixes);
 
   /// `masked` has an entry for each token if the run has a mask or a bias.
-  void assign(const CheckedBatch& batch, int num_threads, std::span<const MaskedKeys> masked = {});
+  void assign(const CheckedBatch& batch, int num_threads, std::span<const MaskedKeys> masked = {},
+              bool skips_keys = false);
   /// Takes the memory for any batch within the rules, and returns the most partials that one needs.
   int64_t reserve(const BatchRules& rules);
 
@@ -46,9 +47,10 @@ class Schedule : public Work {
     int64_t first_partial = 0;
   };
 
+  [[nodiscard]] bool may_skip(const Request& request, KeyRange keys) const;
   void add_spans(const CheckedBatch& batch);
   int32_t add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared,
-                   int64_t spans_in_request = 1);
+                   int64_t spans_in_request = 1, bool may_skip = false);
   void add_listed_span(const Request& request, int64_t first_token, int64_t num_tokens,
                        int64_t max_keys);
   void add_tokens(const CheckedBatch& batch);
@@ -64,6 +66,7 @@ class Schedule : public Work {
   int64_t width_;  ///< head_dim + value_dim
   bool share_prefixes_;
   bool has_lists_ = false;
+  bool skips_keys_ = false;
   SharedPrefixes prefixes_;
   std::vector<Share> shares_;
   std::span<const MaskedKeys> masked_;  ///< During `assign`.

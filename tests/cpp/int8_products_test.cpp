@@ -1,5 +1,5 @@
-// With few rows, the AVX2 kernel multiplies an int8 cache as it is, by queries and weights that it
-// rounds to int16 behind bounds. These are the numbers on either side of each bound.
+// With few rows, the x86 kernels multiply an int8 cache as it is, by queries and weights that they
+// round to int16 behind bounds. These are the numbers on either side of each bound.
 
 #include <cmath>
 #include <functional>
@@ -15,12 +15,14 @@ constexpr int64_t kTokens = 24;
 constexpr int64_t kKeys = 256;
 constexpr int64_t kDim = 128;
 
-/// The parameter is the number of query heads. Each token is a request, and all share one page.
-class Int8Products : public ::testing::TestWithParam<int64_t> {
+/// The parameters are the instruction set and the query heads. Each token is a request, and all
+/// share one page.
+class Int8Products : public ::testing::TestWithParam<std::tuple<std::string_view, int64_t>> {
  protected:
   void SetUp() override {
-    if (std::ranges::count(supported_isas(), "avx2") == 0) GTEST_SKIP() << "needs AVX2";
-    set_isa("avx2");
+    const std::string_view name = std::get<0>(GetParam());
+    if (std::ranges::count(supported_isas(), name) == 0) GTEST_SKIP() << "needs " << name;
+    set_isa(name);
     fill(key_scales_, {0.025});
     fill(value_scales_, {0.025});
     for (const Array& bytes : {k_, v_}) {
@@ -28,6 +30,8 @@ class Int8Products : public ::testing::TestWithParam<int64_t> {
     }
   }
   void TearDown() override { set_isa(before_); }
+
+  static int64_t heads() { return std::get<1>(GetParam()); }
 
   /// Replaces each byte by change(byte, key, channel).
   static void change(const Array& bytes,
@@ -53,7 +57,7 @@ class Int8Products : public ::testing::TestWithParam<int64_t> {
   }
 
   /// Each request ends with the page, so a later token of it sees one more key.
-  void run(float scale, int64_t q_len = 1) const {
+  void run(float scale, int64_t q_len = 1, const Window& window = {}) const {
     const int64_t count = kTokens / q_len;
     const auto each = [&](int64_t number) { return std::vector<int64_t>(count, number); };
     const KVCache cache = KVCache::wrap(k_, v_,
@@ -61,7 +65,7 @@ class Int8Products : public ::testing::TestWithParam<int64_t> {
                                          .key_quantization = {key_scales_},
                                          .value_quantization = {value_scales_}});
     attention(q_, cache, {indices(each(q_len)), indices(each(kKeys)), indices(each(0), {count, 1})},
-              out_, {}, {.scale = scale, .lse = lse_});
+              out_, {.window = window}, {.scale = scale, .lse = lse_});
   }
 
   [[nodiscard]] ::testing::AssertionResult is_within(double bound, float scale = 0.088F) const {
@@ -77,16 +81,18 @@ class Int8Products : public ::testing::TestWithParam<int64_t> {
 
   std::string_view before_ = isa();
   Random random_{8};
-  Array q_ = normal_array(kFloat32, {kTokens, GetParam(), kDim}, random_);
+  Array q_ = normal_array(kFloat32, {kTokens, heads(), kDim}, random_);
   Array k_{kInt8, {1, kKeys, 1, kDim}};
   Array v_{kInt8, {1, kKeys, 1, kDim}};
   Array key_scales_{kFloat32, {1, 1, kKeys}};
   Array value_scales_{kFloat32, {1, 1, kKeys}};
   Array out_{kFloat32, shape_of(q_)};
-  Array lse_{kFloat32, {kTokens, GetParam()}};
+  Array lse_{kFloat32, {kTokens, heads()}};
 };
 
-INSTANTIATE_TEST_SUITE_P(Rows, Int8Products, ::testing::Values(1, 2, 3, 4, 7));
+INSTANTIATE_TEST_SUITE_P(Rows, Int8Products,
+                         ::testing::Combine(::testing::Values("avx2", "avx512", "avx512_bf16"),
+                                            ::testing::Values(1, 2, 3, 4, 7)));
 
 TEST_P(Int8Products, ServeOrdinaryNumbers) {
   EXPECT_TRUE(is_within(3e-4));
@@ -107,7 +113,7 @@ TEST_P(Int8Products, ScoresOfEverySize) {
 
 TEST_P(Int8Products, OneLargeElementOfAQuery) {
   change(k_, [](double x, int64_t, int64_t channel) { return channel == 5 ? 0 : x; });
-  set(q_, {7, GetParam() - 1, 5}, 3000);
+  set(q_, {7, heads() - 1, 5}, 3000);
   EXPECT_TRUE(is_within(kBound));
 }
 
@@ -118,7 +124,7 @@ TEST_P(Int8Products, KeysWithAScaleFarAboveTheOthers) {
     return key / 2 != 100 ? x : (channel == 0 ? 1 : (channel == 1 ? -1 : 0));
   });
   for (int64_t token = 0; token < kTokens; ++token) {
-    for (int64_t head = 0; head < GetParam(); ++head) {
+    for (int64_t head = 0; head < heads(); ++head) {
       set(q_, {token, head, 0}, 0.03);
       set(q_, {token, head, 1}, 0.03 + 0.05 * random_.uniform(0, 1));
     }
@@ -140,7 +146,7 @@ TEST_P(Int8Products, ValuesThatDoNotFillTheirBytes) {
          [](double, int64_t key, int64_t channel) { return key == 70 && channel == 0 ? 40 : 0; });
   fill(q_, {0});
   for (int64_t token = 0; token < kTokens; ++token) {
-    for (int64_t head = 0; head < GetParam(); ++head) {
+    for (int64_t head = 0; head < heads(); ++head) {
       set(q_, {token, head, 0}, 5 + static_cast<double>(token) / 2);
     }
   }
@@ -170,6 +176,18 @@ TEST_P(Int8Products, TheLastKeyDoesNotReachEarlierRows) {
       set(scales, {0, 0, kKeys - 1}, scale);
       EXPECT_TRUE(first_rows() == before) << scale;
     }
+  }
+}
+
+TEST_P(Int8Products, AKeyThatLeavesTheWindowDoesNotReachLaterRows) {
+  const auto second_rows = [&] {
+    run(0.088F, 2, kKeys - 1);
+    return elements(out_.slice(0, 1, 2));
+  };
+  const std::vector<double> before = second_rows();
+  for (const double scale : {-1e4, 1e4, kInf, kNaN}) {
+    set(key_scales_, {0, 0, 0}, scale);
+    EXPECT_TRUE(second_rows() == before) << scale;
   }
 }
 

@@ -11,32 +11,53 @@ namespace {
 
 using Rows = std::vector<std::vector<uint64_t>>;
 
-/// Whether caches are plain arrays or of any format, or either with `selected`.
-enum class Drawn : uint8_t { kPlainArrays, kAnyFormat, kSelectedKeys };
+/// Whether caches are plain arrays or of any format, or either with an option that changes the
+/// work.
+enum class Drawn : uint8_t { kPlainArrays, kAnyFormat, kSelectedKeys, kInt8Products, kSkippedKeys };
+
+/// What docs/sparse.md states for every row, on normal numbers.
+constexpr double kApproximationBound = 0.05;
 
 class Property : public ::testing::TestWithParam<Drawn> {
  protected:
   static Recipe draw(Random& random, int64_t budget) {
-    const bool selects = GetParam() == Drawn::kSelectedKeys;
-    const bool any_format = selects ? random.one_in(4) : GetParam() == Drawn::kAnyFormat;
+    const bool any_format =
+        GetParam() > Drawn::kAnyFormat ? random.one_in(4) : GetParam() == Drawn::kAnyFormat;
     Recipe recipe = draw_recipe(random, any_format ? budget / 3 : budget);
     if (any_format) draw_formats(recipe, Random(random.bits()));
-    if (selects) draw_selection(recipe, Random(random.bits()));
+    if (GetParam() == Drawn::kSelectedKeys) draw_selection(recipe, Random(random.bits()));
+    if (GetParam() == Drawn::kInt8Products) draw_int8_products(recipe, Random(random.bits()));
+    if (GetParam() == Drawn::kSkippedKeys) draw_skipping(recipe, Random(random.bits()));
     return recipe;
+  }
+
+  static bool is_approximate() { return GetParam() >= Drawn::kInt8Products; }
+  /// The cases of an approximation are larger, and fewer.
+  static int64_t cases(int64_t count) { return is_approximate() ? count / 6 : count; }
+
+  void SetUp() override { reset_stats(); }
+  void TearDown() override {
+    if (!is_approximate() || scaled(100) < 100) return;
+    const bool has_int8 = std::ranges::count(supported_isas(), "avx512_bf16") != 0;
+    if (GetParam() == Drawn::kInt8Products && !has_int8) return;
+    EXPECT_GT(stats()[GetParam() == Drawn::kSkippedKeys ? "sketch" : "int8_matrix"].calls, 10)
+        << "too few cases were approximated";
   }
 };
 
 std::string name_of(const ::testing::TestParamInfo<Drawn>& test) {
-  return std::array{"PlainArrays", "AnyFormat", "SelectedKeys"}[test.index];
+  return std::array{"PlainArrays", "AnyFormat", "SelectedKeys", "Int8Products",
+                    "SkippedKeys"}[test.index];
 }
 
 INSTANTIATE_TEST_SUITE_P(, Property,
                          ::testing::Values(Drawn::kPlainArrays, Drawn::kAnyFormat,
-                                           Drawn::kSelectedKeys),
+                                           Drawn::kSelectedKeys, Drawn::kInt8Products,
+                                           Drawn::kSkippedKeys),
                          name_of);
 
 TEST_P(Property, EveryOptionMeetsTheAccuracyPromise) {
-  for_each_seed(400, [](uint64_t seed) {
+  for_each_seed(cases(400), [](uint64_t seed) {
     Random random(seed);
     const Recipe recipe = draw(random, seed % 8 == 7 ? 60'000'000 : 12'000'000);
     SCOPED_TRACE(describe(recipe));
@@ -44,9 +65,10 @@ TEST_P(Property, EveryOptionMeetsTheAccuracyPromise) {
     std::optional<Case> drawn;
     ASSERT_NO_THROW(drawn.emplace(recipe));
     const Result expected = expected_result(*drawn);
+    const double epsilon = is_approximate() ? kApproximationBound : drawn->epsilon();
     for_each_isa([&] {
       drawn->attend();
-      EXPECT_TRUE(is_close(drawn->out, drawn->run.lse, expected, drawn->epsilon()));
+      EXPECT_TRUE(is_close(drawn->out, drawn->run.lse, expected, epsilon));
       if (!recipe.strided) return;
       EXPECT_TRUE(drawn->out_array.gaps_untouched() && drawn->lse_array.gaps_untouched());
     });
@@ -71,7 +93,7 @@ std::vector<int64_t> draw_places(const Recipe::Request& request, Random& random)
 
 TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
   int64_t rows_of_both_kinds = 0;
-  for_each_seed(120, [&](uint64_t seed) {
+  for_each_seed(cases(120), [&](uint64_t seed) {
     Random random(seed, {1});
     Recipe recipe = draw(random, 6'000'000);
     if (recipe.storage == Recipe::Storage::kOwned && !recipe.formats)
@@ -96,7 +118,9 @@ TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
     spoil(number);
     // An infinite key can give a score of -inf, or be capped. fp8 saturates.
     const bool saturates = recipe.formats && recipe.formats->values.is_float8();
-    const bool must_show = std::isnan(number) || (std::isinf(number) && in_values && !saturates);
+    const bool may_be_skipped = in_values && recipe.skip_mass != 0;
+    const bool must_show =
+        !may_be_skipped && (std::isnan(number) || (std::isinf(number) && in_values && !saturates));
 
     for_each_isa([&] {
       clean.attend();
@@ -115,7 +139,8 @@ TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
       rows_of_both_kinds += std::min(seeing, std::ssize(before) - seeing);
     });
   });
-  if (scaled(120) >= 120 && std::getenv("SPLITFUSE_TEST_SEEDS") == nullptr) {
+  if (scaled(120) >= 120 && std::getenv("SPLITFUSE_TEST_SEEDS") == nullptr &&
+      GetParam() != Drawn::kSkippedKeys) {
     EXPECT_GT(rows_of_both_kinds, 1000);
   }
 }
@@ -127,7 +152,7 @@ Rows rows_of(const Case& from, int64_t request) {
 }
 
 TEST_P(Property, ResultsDependOnNeitherBatchNorPagesNorThreads) {
-  for_each_seed(120, [](uint64_t seed) {
+  for_each_seed(cases(120), [](uint64_t seed) {
     Random random(seed, {2});
     Recipe recipe = draw(random, 20'000'000);
     if (recipe.requests.empty()) return;

@@ -51,3 +51,10 @@ def test_it_steps_aside_with_one_line(change, reason):
 
 def test_graphs_on_the_real_ggml():
     run(LLAMA_DIR / "tests/plugin_tests", "--gtest_brief=1", CPU_BACKEND, PLUGIN)
+
+
+def test_a_wrong_setting_is_named(monkeypatch):
+    monkeypatch.setenv("SPLITFUSE_APPROXIMATE", "yes")
+    state, (line,) = load_in_altered_host("nothing")
+    assert state == "not registered, not hooked"
+    assert "SPLITFUSE_APPROXIMATE is 'yes'" in line

@@ -8,6 +8,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from llama_programs import (
@@ -29,6 +30,14 @@ LOAD_BACKENDS = ("-ot", "nothing=CPU")
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def perplexity(folder, *options, plugin):
+    command = (folder / "llama-perplexity", "-m", MODEL, "-f", TEXT, "-t", THREADS, "-fa", "on")
+    result = run(*command, *options, plugin=plugin)
+    if plugin:
+        assert_all_served(result.stderr)
+    return float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+
+
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])
 @pytest.mark.parametrize(
     ("folder", "options"),
@@ -39,16 +48,20 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     ids=["built", "conda-forge"],
 )
 def test_perplexity_is_within_half_a_percent_of_stock(folder, options, cache):
-    command = (folder / "llama-perplexity", "-m", MODEL, "-f", TEXT, "-t", THREADS, "-fa", "on")
-    results = [
-        run(*command, *options, "-ctk", cache, "-ctv", cache, plugin=on) for on in (False, True)
-    ]
-    stock, ours = (
-        float(re.search(r"PPL = ([\d.]+)", each.stdout + each.stderr)[1]) for each in results
-    )
+    options = (*options, "-ctk", cache, "-ctv", cache)
+    stock, ours = (perplexity(folder, *options, plugin=on) for on in (False, True))
     print(f"perplexity {stock} with stock attention, {ours} with splitfuse")
-    assert_all_served(results[1].stderr)
     assert ours == pytest.approx(stock, rel=0.005)
+
+
+def test_the_approximation_keeps_the_perplexity(monkeypatch):
+    options = ("-c", "2048", "--chunks", "2")
+    exact = perplexity(BIN, *options, plugin=True)
+    monkeypatch.setenv("SPLITFUSE_APPROXIMATE", "1")
+    rounded = perplexity(BIN, *options, plugin=True)
+    print(f"perplexity {exact} with exact attention, {rounded} with int8 products")
+    assert rounded == pytest.approx(exact, rel=0.005)
+    assert rounded != exact or "avx512_bf16" not in Path("/proc/cpuinfo").read_text()
 
 
 @contextmanager

@@ -4,9 +4,11 @@
 // A kernel supplies the two products and the layout that they want.
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <utility>
 
+#include "backend/item_queue.hpp"
 #include "cpu/attention/converted_rows.hpp"
 #include "cpu/attention/kernel.hpp"
 #include "cpu/attention/long_sums.hpp"
@@ -33,12 +35,20 @@ class Attention {
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
-  void run() {
+  /// With a queue, the end of this item fetches the start of the worker's next.
+  void run(ItemQueue* queue) {
     // Prefetching is spread over all blocks, so with several the first would wait for its values.
     const bool reads_values_late = K::kReadsValuesLate && blocks_per_head_ == 1;
     const TileWalk whole(call_, item_, list_, item_.keys, kernel_.tile_keys());
-    prefetcher_.start(whole.opening(reads_values_late), 1)
-        .advance(1);  // Arrives as the queries load.
+    const bool is_warm = queue != nullptr && queue->was_foreseen();
+    // This arrives as the queries load.
+    prefetcher_.start(is_warm ? Ahead() : whole.opening(reads_values_late), 1).advance(1);
+    std::optional<TileWalk> next_walk;
+    const auto following = [&]() -> const TileWalk* {
+      const WorkItem* next = queue != nullptr && K::kReadsValuesLate ? queue->foresee() : nullptr;
+      if (next == nullptr) return nullptr;
+      return &next_walk.emplace(call_, *next, KeyList(), next->keys, kernel_.tile_keys());
+    };
     start_blocks();
     const TileWalk walk(call_, item_, list_, seen_by_any_, kernel_.tile_keys());
     KeyTile tile;
@@ -47,10 +57,15 @@ class Attention {
       if (is_seen(current)) {
         tile.locate(current);
         if (call_.basis && &tile.source() != &call_.cache) converted_.convert(tile);
-        attend_tile(tile, walk.ahead_of(current, next, reads_values_late));
+        attend_tile(tile, walk.ahead_of(current, next, reads_values_late, following));
       }
       current = next;
     }
+    finish_blocks();
+  }
+
+ private:
+  void finish_blocks() {
     for (Block& block : blocks_) {
       if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
       const float* outputs = kernel_.outputs_by_row(block);
@@ -59,7 +74,6 @@ class Attention {
     }
   }
 
- private:
   void start_blocks() {
     Block* block = work_.blocks;
     float* free = work_.rows;

@@ -19,6 +19,9 @@ struct Ahead {
   Region values{};
   Region keys{};
   int32_t num_heads = 1;  ///< Of both, from their `head` on.
+  /// Several tiles may share the job. Only the first names the regions.
+  int32_t part = 0;
+  int32_t num_parts = 1;
 };
 
 /// Lists a region as bursts of four cache lines.
@@ -80,6 +83,17 @@ class Prefetcher {
 
   /// The cursor will have fetched them after `num_rounds` rounds, and must not go further.
   [[gnu::flatten]] Cursor start(const Ahead& ahead, int64_t num_rounds) {
+    if (ahead.part == 0) list(ahead);
+    const int64_t share = (int64_t{count_} << kFractionBits) / ahead.num_parts;
+    Cursor cursor;
+    cursor.bursts_ = bursts_;
+    cursor.position_ = static_cast<uint32_t>(share * ahead.part);
+    cursor.rate_ = static_cast<uint32_t>(share / num_rounds);
+    return cursor;
+  }
+
+ private:
+  SPLITFUSE_INLINE void list(const Ahead& ahead) {
     count_ = 0;
     bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
     if (!ahead.values.keys.empty()) {
@@ -89,18 +103,13 @@ class Prefetcher {
     }
     if (!ahead.keys.keys.empty()) {
       const KeySource& source = ahead.keys.source();
-      if (source.key_scale) add(ahead.keys, ahead.num_heads, source.key_scale);
-      if (source.value_scale) add(ahead.keys, ahead.num_heads, source.value_scale);
+      if (source.key_scale.row_bytes != 0) add(ahead.keys, ahead.num_heads, source.key_scale);
+      if (source.value_scale.row_bytes != 0) add(ahead.keys, ahead.num_heads, source.value_scale);
       add_in_streams(ahead.keys, ahead.num_heads, source.keys);
       if (source.rope) add(ahead.keys, ahead.num_heads, source.rope);
     }
-    Cursor cursor;
-    cursor.bursts_ = bursts_;
-    cursor.rate_ = static_cast<uint32_t>((int64_t{count_} << kFractionBits) / num_rounds);
-    return cursor;
   }
 
- private:
   /// Its two halves take turns.
   SPLITFUSE_INLINE void add_in_streams(const Region& region, int num_heads,
                                        const PagedRows& paged) {
@@ -122,29 +131,37 @@ class Prefetcher {
     }
   }
 
-  SPLITFUSE_INLINE void add(Region region, int num_heads, const PagedRows& paged) {
+  SPLITFUSE_INLINE void add(const Region& region, int num_heads, const PagedRows& paged) {
     const int together = paged.has_heads_side_by_side() ? num_heads : 1;
-    for (int done = 0; done < num_heads; done += together, region.head += together) {
-      add_rows(region, paged, together * paged.row_bytes);
-    }
-  }
-
-  SPLITFUSE_INLINE void add_rows(const Region& region, const PagedRows& paged, int64_t row_bytes) {
+    const int64_t row_bytes = together * paged.row_bytes;
     const int64_t stride = paged.row_stride;
     const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
     const bool is_burst = row_bytes > kCacheLine / 2 && row_bytes <= kBurst;
-    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) {
-      const std::byte* first = paged.at(page, region.head, row);
-      if (is_dense) return add_stretch(first, row_bytes + (count - 1) * stride);
-      if (is_burst) return add_bursts(first, stride, count);
-      if (row_bytes > kBurst) return add_long_rows(first, stride, count, row_bytes);
-      for (int key = 0; key < count; ++key) fetch(first + key * stride);
-    });
+    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count)
+                            __attribute__((always_inline)) {
+                              const std::byte* first = paged.at(page, region.head, row);
+                              if (is_dense && count * stride == paged.head_stride)
+                                return add_stretch(first, num_heads * paged.head_stride);
+                              for (int done = 0; done < num_heads;
+                                   done += together, first += together * paged.head_stride) {
+                                if (is_dense || count == 1) {
+                                  add_stretch(first, row_bytes + (count - 1) * stride);
+                                } else if (is_burst) {
+                                  add_bursts(first, stride, count);
+                                } else if (row_bytes > kBurst) {
+                                  add_long_rows(first, stride, count, row_bytes);
+                                } else {
+                                  for (int key = 0; key < count; ++key) fetch(first + key * stride);
+                                }
+                              }
+                            });
   }
 
+  /// A burst would fetch twice the bytes of a short stretch, so that is fetched at once.
   SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
-    if (num_bytes <= kCacheLine) return fetch(first);
-    add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
+    if (num_bytes > kBurst / 2) return add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
+    fetch(first);
+    if (num_bytes > 0) fetch(first + num_bytes - 1);
   }
 
   SPLITFUSE_INLINE void add_long_rows(const std::byte* first, int64_t stride, int count,

@@ -10,25 +10,6 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// From `Count` vectors of keys, one for each row, to the order of scores: [key][row].
-template <int Count, int Stage = 1>
-SPLITFUSE_INLINE void interleave(Floats (&rows)[Count]) {
-  if constexpr (Count == kLanes) {
-    transpose(rows);
-  } else if constexpr (Stage < Count) {
-    Floats zipped[Count];
-    SPLITFUSE_UNROLL
-    for (int row = 0; row < Count / 2; ++row) {
-      zipped[2 * row] = rows[row];
-      zipped[2 * row + 1] = rows[row + Count / 2];
-      zip(zipped[2 * row], zipped[2 * row + 1], LaneIndices{});
-    }
-    SPLITFUSE_UNROLL
-    for (int row = 0; row < Count; ++row) rows[row] = zipped[row];
-    interleave<Count, 2 * Stage>(rows);
-  }
-}
-
 class TileMasks {
  public:
   TileMasks(const Call& call, const ItemRows& rows, const KeyOrder& order, const KeyList& list)

@@ -20,7 +20,10 @@ class TileWalk {
   /// Leaves out the tiles that lie outside `needed`.
   TileWalk(const Call& call, const WorkItem& item, const KeyList& list, KeyRange needed,
            int tile_keys)
-      : item_(item), tile_keys_(tile_keys), turn_keys_(turn_keys_for(call, tile_keys)) {
+      : item_(item),
+        tile_keys_(tile_keys),
+        turn_keys_(turn_keys_for(call, tile_keys)),
+        batch_heads_(list.keys == nullptr ? batch_heads_for(call, item, tile_keys) : 1) {
     static constexpr int32_t kPageZero = 0;
     const Span& span = call.spans[item.span];
     const Request& request = call.batch->requests[span.request];
@@ -68,30 +71,62 @@ class TileWalk {
   /// while it scores the keys.
   [[nodiscard]] Ahead opening(bool reads_values_late) const {
     const Region tile = first();
-    if (!tile.keys.empty() && is_sliced(tile)) {
-      return {.values = tile, .keys = tile, .num_heads = item_.num_heads};
-    }
+    if (is_batched(tile)) return batch_at(tile);
     return {.values = reads_values_late ? Region{} : tile, .keys = tile};
   }
 
-  /// The same during `tile`.
-  [[nodiscard]] SPLITFUSE_INLINE Ahead ahead_of(const Region& tile, const Region& next,
-                                                bool reads_values_late) const {
-    if (!is_sliced(tile) || next.segment != tile.segment)
-      return {.values = reads_values_late ? tile : next, .keys = next};
-    const auto edge = [&](int head) {
-      return tile.keys.hi + (head - item_.first_head) * tile_keys_ / item_.num_heads;
+  /// The same during `tile`. After the last keys come those of following(), a walk or null.
+  template <class Following>
+  [[nodiscard]] SPLITFUSE_INLINE Ahead ahead_of(const Region& tile, Region next,
+                                                bool reads_values_late,
+                                                const Following& following) const {
+    const TileWalk* walk = this;
+    const auto go_on = [&] {
+      if (!next.keys.empty() || tile.segment->keys.size() <= 2 * tile_keys_) return;
+      if (const TileWalk* other = following()) next = (walk = other)->first();
     };
-    const KeyRange keys = tile.segment->keys & KeyRange{edge(tile.head), edge(tile.head + 1)};
-    const Region slice{tile.segment, keys, item_.first_head};
-    return {.values = slice, .keys = slice, .num_heads = item_.num_heads};
+    if (!is_batched(tile)) {
+      go_on();
+      return {.values = reads_values_late ? tile : next, .keys = next};
+    }
+    const int part = (tile.head - item_.first_head) % batch_heads_;
+    const int num_parts = heads_in_batch(tile.head - part);
+    if (part != 0) return {.part = part, .num_parts = num_parts};
+    next = after({tile.segment, tile.keys, tile.head + num_parts - 1});
+    go_on();
+    Ahead ahead = walk->batch_at(next);
+    ahead.num_parts = num_parts;
+    return ahead;
   }
 
  private:
-  /// Where heads lie side by side, each fetches a slice of the next keys for all of them.
-  [[nodiscard]] bool is_sliced(const Region& tile) const {
-    return item_.num_heads > 1 && tile.segment->keys.size() > 2 * tile_keys_ &&
-           tile.source().keys.has_heads_side_by_side();
+  /// Two batches stay in the L2 cache.
+  static constexpr int64_t kMaxBatchBytes = 288 << 10;
+
+  /// In tokens-first pages, and in pages shorter than a tile, a head's keys lie in small pieces
+  /// between those of the others. A batch of heads then fetches the next batch in long stretches.
+  static int batch_heads_for(const Call& call, const WorkItem& item, int tile_keys) {
+    const PagedRows& keys = call.cache.keys;
+    const bool has_small_pages =
+        call.page_size < tile_keys && keys.head_stride == call.page_size * keys.row_bytes;
+    if (item.num_heads == 1 || item.keys.size() <= 2 * tile_keys ||
+        !(keys.has_heads_side_by_side() || has_small_pages))
+      return 1;
+    const int64_t most =
+        std::max<int64_t>(kMaxBatchBytes / (tile_keys * call.cache.bytes_per_key()), 1);
+    return static_cast<int>(ceil_div(item.num_heads, ceil_div(item.num_heads, most)));
+  }
+
+  [[nodiscard]] bool is_batched(const Region& tile) const {
+    return batch_heads_ > 1 && !tile.keys.empty() && !tile.segment->is_sinks;
+  }
+  [[nodiscard]] int heads_in_batch(int first_head) const {
+    return std::min(batch_heads_, item_.first_head + item_.num_heads - first_head);
+  }
+  [[nodiscard]] Ahead batch_at(const Region& tile) const {
+    return {.values = tile,
+            .keys = tile,
+            .num_heads = is_batched(tile) ? heads_in_batch(tile.head) : 1};
   }
 
   void add(Segment segment, KeyRange needed) {
@@ -116,6 +151,7 @@ class TileWalk {
   const WorkItem& item_;
   int tile_keys_;
   int turn_keys_;
+  int batch_heads_;
   std::array<Segment, 4> segments_;  ///< An empty one ends them.
   int num_segments_ = 0;
 };

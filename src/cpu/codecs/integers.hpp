@@ -7,7 +7,6 @@
 // `quads` gives as many channels as bytes, plus 128, in the order of `to_quads`. Each half of them
 // is repeated across a vector.
 
-#include "cpu/attention/tile_masks.hpp"  // TEMP
 #include "cpu/codecs/int4.hpp"
 #include "cpu/codecs/rows.hpp"
 

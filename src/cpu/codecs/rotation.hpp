@@ -37,6 +37,23 @@ SPLITFUSE_INLINE Floats hadamard_lanes(Floats x, std::integer_sequence<int, Lane
   return x;
 }
 
+/// Those among a few vectors, which it then stores.
+template <int Count>
+SPLITFUSE_INLINE void hadamard_vectors(Floats (&x)[Count], float* first) {
+  SPLITFUSE_UNROLL
+  for (int distance = 1; distance < Count; distance *= 2) {
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < Count; ++index) {
+      if ((index & distance) == 0) continue;
+      const Floats other = x[index - distance];
+      x[index - distance] = other + x[index];
+      x[index] = other - x[index];
+    }
+  }
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Count; ++index) store(first + index * kLanes, x[index]);
+}
+
 /// The stages from `distance` on, a `Unit` of channels at a time.
 template <class Unit>
 SPLITFUSE_INLINE void hadamard_stages(float* row, int size, int distance) {
@@ -65,38 +82,49 @@ SPLITFUSE_INLINE void hadamard(float* row, int size) {
     SPLITFUSE_UNROLL
     for (int index = 0; index < Count; ++index)
       x[index] = hadamard_lanes(load(first + index * kLanes), LaneIndices{});
-    SPLITFUSE_UNROLL
-    for (int distance = 1; distance < Count; distance *= 2) {
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < Count; ++index) {
-        if ((index & distance) == 0) continue;
-        const Floats other = x[index - distance];
-        x[index - distance] = other + x[index];
-        x[index] = other - x[index];
-      }
-    }
-    SPLITFUSE_UNROLL
-    for (int index = 0; index < Count; ++index) store(first + index * kLanes, x[index]);
+    hadamard_vectors(x, first);
   }
   hadamard_stages<Floats>(row, size, Count * kLanes);
+}
+
+/// Calls turn(first channel, size, signs, factor) for the start of a row, and then for its end.
+template <bool Backwards = false, class Turn>
+SPLITFUSE_INLINE void for_each_turn(int dim, const Turn& turn) {
+  const auto size = static_cast<int>(std::bit_floor(static_cast<unsigned>(dim)));
+  const float factor = 1 / std::sqrt(static_cast<float>(size));
+  for (const bool at_end : {Backwards, !Backwards}) {
+    if (at_end && size == dim) continue;
+    turn(at_end ? dim - size : 0, size, &kRotationSigns[at_end ? limits::kMaxHeadDim : 0], factor);
+  }
 }
 
 template <bool Inverse>
 void rotate(float* row, int dim) {
   if (dim == 0) return;
-  const auto size = static_cast<int>(std::bit_floor(static_cast<unsigned>(dim)));
-  const float factor = 1 / std::sqrt(static_cast<float>(size));
-  for (const bool at_end : {Inverse, !Inverse}) {
-    if (at_end && size == dim) continue;
-    float* first = at_end ? row + dim - size : row;
-    const float* signs = &kRotationSigns[at_end ? limits::kMaxHeadDim : 0];
+  for_each_turn<Inverse>(dim, [&](int channel, int size, const float* signs, float factor) {
+    float* first = row + channel;
     if (Inverse) hadamard(first, size);
     int at = 0;
     for (; at + kLanes <= size; at += kLanes)
       store(first + at, load(first + at) * load(signs + at) * factor);
     for (; at < size; ++at) first[at] *= signs[at] * factor;
     if (!Inverse) hadamard(first, size);
-  }
+  });
+}
+
+/// A vector of rows at once, given as [channel][row]. They have at least eight channels.
+inline void rotate_columns(float* columns, int dim) {
+  for_each_turn(dim, [&](int channel, int size, const float* signs, float factor) {
+    float* first = columns + channel * kLanes;
+    for (int at = 0; at < size; at += 8) {
+      Floats x[8];
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < 8; ++index)
+        x[index] = load(first + (at + index) * kLanes) * (signs[at + index] * factor);
+      hadamard_vectors(x, first + at * kLanes);
+    }
+    hadamard_stages<Floats>(first, size * kLanes, 8 * kLanes);
+  });
 }
 
 inline void add_center(const float* center, float weight, float* row, int dim) {

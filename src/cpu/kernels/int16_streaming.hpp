@@ -69,22 +69,8 @@ class Int16StreamingKernel : public StreamingKernel {
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
     if constexpr (S::kWidth <= 4) {
-      if (is_whole(block, tile) && scores_are_close(state_of(block), tile)) {
-        const Int16ScoreWriter writer{writer_for(tile), state_of(block).query_units};
-        const float* queries = int16_queries(block);
-        const int num_words = words_.stride / 2;
-        return with_integers(call_.cache.keys, [&]<class Decode>(Decode decode) {
-          if constexpr (scores_by_digits(S::kWidth)) {
-            score_by_digits<Decode>(queries, state_of(block).offsets, num_words, tile, writer,
-                                    ahead_);
-          } else {
-            with_rows<S>(block, [&](auto rows) {
-              score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer,
-                                               ahead_);
-            });
-          }
-        });
-      }
+      if (is_whole(block, tile) && scores_are_close(state_of(block), tile))
+        return score_rounded<S>(block, tile, keys);
     }
     StreamingKernel::score<S>(block, tile, keys);
   }
@@ -121,6 +107,23 @@ class Int16StreamingKernel : public StreamingKernel {
     /// are rounded only after a tile whose sums had no such channel. A rotation leaves none.
     bool has_even_values;
   };
+
+  template <class S>
+  SPLITFUSE_INLINE void score_rounded(const Block& block, const KeyTile& tile, KeyRange keys) {
+    const Int16ScoreWriter writer{writer_for(tile), state_of(block).query_units};
+    const float* queries = int16_queries(block);
+    const int num_words = words_.stride / 2;
+    with_integers(call_.cache.keys, [&]<class Decode>(Decode decode) {
+      if constexpr (scores_by_digits(S::kWidth)) {
+        score_by_digits<Decode>(queries, state_of(block).offsets, num_words, tile, keys.hi, writer,
+                                ahead_);
+      } else {
+        with_rows<S>(block, [&](auto rows) {
+          score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer, ahead_);
+        });
+      }
+    });
+  }
 
   /// Lane by lane, and not so small that a factor from it would overflow. NaN is passed over.
   static Floats largest_of(const float* numbers, int count) {

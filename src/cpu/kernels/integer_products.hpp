@@ -29,8 +29,8 @@ inline constexpr float kLargestTwoDigits = 127 * 256 + 127;
 /// [16 channels][digit][row][channel]. Returns what a key's offset of 128 adds to their products.
 SPLITFUSE_INLINE Ints put_digits(Floats rounded, float* target) {
   const Ints whole = as<Ints>(as<Bits>(rounded) << 16) >> 16;
-  store(target, __builtin_convertvector(whole, Bytes));
-  store(target + kLanes, __builtin_convertvector((whole + 128) >> 8, Bytes));
+  store_bytes(target, whole);
+  store_bytes(target + kLanes, (whole + 128) >> 8);
   return whole * 128;
 }
 
@@ -39,12 +39,12 @@ SPLITFUSE_INLINE Ints put_digits(Floats rounded, float* target) {
 /// The products want unsigned keys, for which `offsets` makes up.
 template <class Decode>
 [[gnu::noinline]] void score_by_digits(const float* queries, Ints offsets, int64_t num_words,
-                                       const KeyTile& tile, Int16ScoreWriter writer,
+                                       const KeyTile& tile, int64_t end, Int16ScoreWriter writer,
                                        Prefetcher::Cursor& cursor) {
   constexpr int kKeys = kAccumulators / 2;
   constexpr int kKeysAhead = 2 * kKeys;  // These come on from the L2 cache to the L1 cache.
   Prefetcher::Cursor ahead = cursor;
-  for (int64_t first = 0, end = tile.size(); first < end; first += kKeys) {
+  for (int64_t first = 0; first < end; first += kKeys) {
     Ints low[kKeys] = {};
     Ints high[kKeys] = {};
     const std::byte* const* coming = tile.key_rows + std::min(first + kKeysAhead, end - kKeys);

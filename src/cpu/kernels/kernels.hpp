@@ -6,6 +6,7 @@
 #include "cpu/attention/kernel.hpp"
 #include "cpu/kernels/int16_matrix.hpp"
 #include "cpu/kernels/int16_streaming.hpp"
+#include "cpu/kernels/int8_matrix.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
@@ -26,7 +27,7 @@ struct FirstThatServes {
   }
 };
 
-using Kernels =
-    FirstThatServes<Int16StreamingKernel, StreamingKernel, Int16MatrixKernel, MatrixKernel>;
+using Kernels = FirstThatServes<Int8MatrixKernel, Int16StreamingKernel, StreamingKernel,
+                                Int16MatrixKernel, MatrixKernel>;
 
 SPLITFUSE_TARGET_END

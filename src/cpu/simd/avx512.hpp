@@ -49,8 +49,18 @@ SPLITFUSE_INLINE Halves extend_to_halves(const void* source) {
   return as<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
 }
 
+SPLITFUSE_INLINE void store_bytes(void* target, Ints numbers) {
+  store(target, _mm512_cvtepi32_epi8(as<__m512i>(numbers)));
+}
+
 SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
   return _mm512_permutexvar_ps(as<__m512i>(indices), load(table));
+}
+
+SPLITFUSE_INLINE int store_chosen(int32_t* target, Ints numbers, Floats flags) {
+  const __mmask16 chosen = _mm512_cmp_ps_mask(flags, Floats{}, _CMP_NEQ_UQ);
+  store(target, _mm512_maskz_compress_epi32(chosen, as<__m512i>(numbers)));
+  return __builtin_popcount(chosen);
 }
 
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {

@@ -54,6 +54,11 @@ template <class = void>
 SPLITFUSE_INLINE Halves extend_to_halves(const void* source) {
   return __builtin_convertvector(load<Bytes>(source), Halves);
 }
+/// Writes the last byte of each lane.
+template <class = void>
+SPLITFUSE_INLINE void store_bytes(void* target, Ints numbers) {
+  store(target, __builtin_convertvector(numbers, Bytes));
+}
 /// Each lane gets the one of 16 numbers that the last four bits of its index name.
 template <class = void>
 SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
@@ -61,6 +66,26 @@ SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
   SPLITFUSE_UNROLL
   for (int lane = 0; lane < kLanes; ++lane) found[lane] = table[indices[lane] & 15];
   return found;
+}
+
+/// sum + the four products of a lane's bytes, each from 0 to 15, and the signed bytes of `word`.
+template <class = void>
+SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
+  SPLITFUSE_UNROLL
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += as<Ints>(halves >> shift & 15) * static_cast<int8_t>(word >> shift);
+  return sum;
+}
+/// Writes the numbers whose flag is not 0, and returns their count. It may write a whole vector.
+template <class = void>
+SPLITFUSE_INLINE int store_chosen(int32_t* target, Ints numbers, Floats flags) {
+  int count = 0;
+  SPLITFUSE_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) {
+    target[count] = numbers[lane];
+    count += flags[lane] != 0 ? 1 : 0;
+  }
+  return count;
 }
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -94,7 +119,7 @@ SPLITFUSE_INLINE void narrow(BFloat16* target, Floats value) {
 SPLITFUSE_INLINE void narrow(int8_t* target, Floats value) {
   const Floats bounded = min(splat(127.0F), max(splat(-128.0F), value));
   const Ints whole = as<Ints>(bounded + kRounder);
-  store(target, __builtin_convertvector(bounded <= 127.0F ? whole : Ints{}, Bytes));
+  store_bytes(target, bounded <= 127.0F ? whole : Ints{});
 }
 
 /// As `widen`, where only `count` elements may be left in the row. Lanes past them are 0.
@@ -174,6 +199,25 @@ SPLITFUSE_INLINE void transpose(Floats (&rows)[kLanes]) {
     if ((row & Size) == 0) exchange<Size>(rows[row], rows[row + Size], LaneIndices{});
   }
   if constexpr (Size > 1) transpose<Size / 2>(rows);
+}
+
+/// From `Count` vectors to their lanes in turn: from [row][key] to the order of scores, [key][row].
+template <int Count, int Stage = 1>
+SPLITFUSE_INLINE void interleave(Floats (&rows)[Count]) {
+  if constexpr (Count == kLanes) {
+    transpose(rows);
+  } else if constexpr (Stage < Count) {
+    Floats zipped[Count];
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Count / 2; ++row) {
+      zipped[2 * row] = rows[row];
+      zipped[2 * row + 1] = rows[row + Count / 2];
+      zip(zipped[2 * row], zipped[2 * row + 1], LaneIndices{});
+    }
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Count; ++row) rows[row] = zipped[row];
+    interleave<Count, 2 * Stage>(rows);
+  }
 }
 
 /// In each group of `Group` lanes, adds neighbouring runs of `Run` lanes: those of a, then of b.

@@ -235,6 +235,8 @@ Array Case::make_score_array(int axes, bool is_mask) {
 void Case::make_options() {
   run.scale = recipe.scale;
   run.softcap = recipe.softcap;
+  run.skip_mass = recipe.skip_mass;
+  run.products = recipe.products;
   const auto per_head = [&](double mean, double deviation) {
     Array array = make(any_float(layer_), {num_q_heads()}, false);
     fill_normal(array, layer_, mean, deviation);

@@ -56,6 +56,15 @@ KVCache wrap_formatted(const Formats& formats, const FormattedSizes& sizes,
                       .value_dtype = formats.values.name,
                       .rotate = formats.rotate};
   if (sizes.key_rope_dim != 0) options.key_rope = rows(formats.keys, sizes.key_rope_dim);
+  if (formats.sketch) {
+    const int64_t num_rows = (sizes.page_size + 15) / 16 * 16;
+    const int64_t width = sizes.head_dim / 2 + 4;
+    const View bytes = make(DType::kInt8, {sizes.num_pages, heads, num_rows * width}, true);
+    options.sketch = {bytes.data,
+                      bytes.dtype,
+                      {sizes.num_pages, heads, num_rows, width},
+                      {bytes.strides[0], bytes.strides[1], width, 1}};
+  }
   if (formats.center) options.key_center = by_head(4, sizes.head_dim, 0, 1);
   if (sizes.values_in_keys)
     return KVCache::wrap(keys, keys.slice(3, 0, formats.keys.elements_of(sizes.value_dim)),

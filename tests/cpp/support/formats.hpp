@@ -44,6 +44,7 @@ struct Formats {
   CacheFormat values{};
   bool rotate = false;
   bool center = false;
+  bool sketch = false;
   uint64_t seed = 0;  ///< Decides the centre and any static scales.
 
   /// Mostly those that have kernels of their own.

@@ -222,6 +222,60 @@ void draw_selection(Recipe& recipe, Random random) {
   recipe.num_selected = random.one_in(40) ? 0 : keys / recipe.selected_block + 1;
 }
 
+void draw_int8_products(Recipe& recipe, Random random) {
+  recipe.products = Products::kInt8;
+  recipe.numbers = Recipe::Numbers::kNormal;
+  recipe.num_kv_heads = 1;
+  recipe.group = random.pick({2, 3, 8});
+  recipe.key_rope_dim = random.one_in(5) && recipe.storage != Storage::kOwned ? 16 : 0;
+  recipe.value_dim = recipe.formats ? random.pick({32, 64}) : random.pick({32, 41, 64});
+  recipe.head_dim = recipe.value_dim + recipe.key_rope_dim;
+  recipe.q_rope_dim = std::min<int64_t>(recipe.q_rope_dim, 9);
+  if (!random.one_in(4)) recipe.mask_axes = recipe.bias_axes = 0;
+  if (!random.one_in(3)) recipe.window = {};
+  recipe.scale.reset();
+  recipe.requests.resize(std::min<size_t>(recipe.requests.size(), 2));
+  for (Recipe::Request& request : recipe.requests) {
+    request.q_len = random.between(135, 170) / recipe.group;
+    request.kv_len = request.q_len + random.between(100, 300);
+    request.q_start = request.kv_len - random.between(0, request.q_len);
+  }
+}
+
+void draw_skipping(Recipe& recipe, Random random) {
+  recipe.formats = Formats::draw(random, recipe.values_in_keys);
+  recipe.formats->sketch = true;
+  recipe.skip_mass = 0.01F;
+  recipe.storage = Storage::kOwned;
+  recipe.cache_type = DType::kInt8;
+  recipe.numbers = Recipe::Numbers::kNormal;
+  recipe.num_kv_heads = random.between(1, 2);
+  recipe.group = random.pick({1, 2, 3, 4, 6, 9});
+  recipe.value_dim = 32;
+  recipe.key_rope_dim = random.one_in(5) ? 32 : 0;
+  recipe.head_dim =
+      recipe.formats->keys.whole_blocks(random.pick({32, 48, 64})) + recipe.key_rope_dim;
+  recipe.q_rope_dim = std::min<int64_t>(recipe.q_rope_dim, 9);
+  recipe.page_size = random.pick({16, 23, 256});
+  recipe.scale = 4 / std::sqrt(recipe.head_dim);  // Peaked enough to leave most keys no weight.
+  recipe.shard.count = std::min<int64_t>(recipe.shard.count, 2);
+  recipe.shard.index %= 2;
+  if (!random.one_in(5)) {  // These keep a call exact.
+    recipe.mask_axes = recipe.bias_axes = 0;
+    recipe.alibi = false;
+    recipe.softcap.reset();
+  }
+  const bool is_causal = recipe.causal && !recipe.causal_per_request;
+  recipe.window = is_causal && random.one_in(3) ? Window(2100 * recipe.shard.count) : Window();
+  recipe.requests.resize(std::min<size_t>(recipe.requests.size(), 2));
+  for (Recipe::Request& request : recipe.requests) {
+    const bool is_long = &request == &recipe.requests.back();
+    request.q_len = is_long ? 1 : random.between(0, 3);
+    request.kv_len = is_long ? random.pick({2049, 2300, 4097}) * recipe.shard.count : 50;
+    request.q_start = request.kv_len - random.between(1, 30);
+  }
+}
+
 std::string describe(const Recipe& recipe) {
   std::ostringstream text;
   const auto show = [&](const char* name, auto value) {

@@ -71,6 +71,8 @@ struct Recipe {
   int bias_axes = 0;
   std::optional<int64_t> num_selected{};  ///< Entries of `selected` for each token.
   int64_t selected_block = 1;
+  float skip_mass = 0;
+  Products products = Products::kExact;
   int threads = 1;
   std::optional<Formats> formats{};  ///< Then `cache_type` only stands for their promise.
 };
@@ -83,6 +85,10 @@ void draw_formats(Recipe& recipe, Random random);
 
 /// Adds `selected`.
 void draw_selection(Recipe& recipe, Random random);
+
+/// Both move a recipe to sizes and numbers at which their approximation does much of the work.
+void draw_int8_products(Recipe& recipe, Random random);
+void draw_skipping(Recipe& recipe, Random random);
 
 /// The sizes, and the options that are set.
 std::string describe(const Recipe& recipe);

@@ -63,6 +63,11 @@ SPLITFUSE_INLINE Floats look_up(const float* table, Bits indices) {
                           as<Floats>(indices << 28));
 }
 
+SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
+  const __m256i pairs = _mm256_maddubs_epi16(as<__m256i>(halves), as<__m256i>(splat(word)));
+  return sum + as<Ints>(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) {
   store(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }

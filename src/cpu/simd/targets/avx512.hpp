@@ -17,4 +17,9 @@ SPLITFUSE_INLINE Ints dot_int16(Floats a, Floats b, Ints sum) {
   return sum;
 }
 
+SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
+  const __m512i pairs = _mm512_maddubs_epi16(as<__m512i>(halves), as<__m512i>(splat(word)));
+  return sum + as<Ints>(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
 SPLITFUSE_TARGET_END

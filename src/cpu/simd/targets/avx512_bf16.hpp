@@ -34,6 +34,10 @@ SPLITFUSE_INLINE Ints dot_bytes(Floats a, Floats b, Ints sum) {
   return sum;
 }
 
+SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
+  return dot_bytes(as<Floats>(halves), as<Floats>(splat(word)), sum);
+}
+
 /// Each byte, from 0 to 15, becomes that one of the 16 that `table` repeats.
 SPLITFUSE_INLINE Floats look_up_int8(Bits table, Bits indices) {
   return as<Floats>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));

@@ -31,6 +31,13 @@ SPLITFUSE_INLINE Ints extend(const int8_t* source) {
   return as<Ints>(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(source))))));
 }
 
+SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
+  const auto a = as<int8x16_t>(halves);
+  const auto b = as<int8x16_t>(splat(word));
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
+  return as<Ints>(vpadalq_s16(as<int32x4_t>(sum), pairs));
+}
+
 SPLITFUSE_INLINE void narrow(Float16* target, Floats value) { store(target, vcvt_f16_f32(value)); }
 
 SPLITFUSE_TARGET_END

@@ -1,0 +1,249 @@
+#pragma once
+
+// The matrix kernel with both products in 8 bits, at twice the rate of bfloat16. It is approximate,
+// and serves only a call that asks for it. Tiles that a block does not see whole stay exact.
+
+#include <algorithm>
+
+#include "cpu/kernels/int8_rounding.hpp"
+#include "cpu/kernels/rounding_matrix.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// sums[column] += rows[step] * scalars[step * kPanel + column], for four steps.
+template <bool RowsAreSigned, int Columns, int Vectors>
+SPLITFUSE_INLINE void multiply_bytes(Ints (&sums)[Columns][Vectors], const float* rows,
+                                     const float* scalars) {
+  SPLITFUSE_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    SPLITFUSE_UNROLL
+    for (int column = 0; column < Columns; ++column) {
+      const Floats scalar = load_word(scalars + step * kPanel + column);
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        const Floats row = load(rows + (step * Vectors + vector) * kLanes);
+        Ints& sum = sums[column][vector];
+        sum = RowsAreSigned ? dot_bytes(scalar, row, sum) : dot_bytes(row, scalar, sum);
+      }
+    }
+  }
+}
+
+class Int8MatrixKernel : public RoundingMatrixKernel {
+ public:
+  static constexpr const char* kName = "int8_matrix";
+  static constexpr bool kIsAvailable = Target::kByteDot;
+  /// Fewer do not repay the rounding of a tile.
+  static constexpr int kLeastRows = 128;
+
+  /// A gap before the keys' rotary part would overflow a block's room for its queries.
+  static bool serves(const Call& call, const Span& span) {
+    return call.products == Products::kInt8 && call.rows_of(span) >= kLeastRows &&
+           (!call.cache.rope || call.cache.keys.dim % (2 * kLine) == 0);
+  }
+  static int64_t scratch_words(const Workspace& work) {
+    return MatrixKernel::scratch_words(work) * 5 / 4;
+  }
+
+  Int8MatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
+      : RoundingMatrixKernel(call, work, num_rows),
+        floats_(call, false),
+        int8_keys_(work.of_kernel + MatrixKernel::scratch_words(work)),
+        int8_values_(int8_keys_ + kMaxTileKeys * work.key_words / 4) {
+    tile_keys_ = kMaxTileKeys;
+  }
+
+  [[nodiscard]] int64_t query_words() const { return offsets_at() + 1; }
+
+  void load_queries(const ItemRows& rows, const Block& block) const {
+    if (words_.pairs) MatrixKernel::load_queries(rows, block);
+    rows.load_queries(block, floats_, work_.staging);
+    transpose(work_.staging, block.width, floats_.stride, part(block, floats_at()));
+    for (int first = 0; first < block.width; first += kLanes) {
+      for (int word = 0; word < floats_.stride; ++word)
+        store(work_.staging + word * kLanes, load(part(block, floats_at() + word) + first));
+      Ints sums{};
+      const Floats steps = round_columns(
+          work_.staging, floats_.stride, !call_.basis.rotates, [&](int word, Floats bytes) {
+            store(part(block, bytes_at() + word) + first, bytes);
+            sums = dot_bytes(as<Floats>(splat(0x01010101)), bytes, sums);
+          });
+      store(part(block, units_at()) + first, steps * factor_);
+      store(part(block, offsets_at()) + first, sums * -kUnsignedOffset);
+    }
+  }
+
+  void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
+    value_pairs_ = values_in_pairs(call_, tile);
+    begin_unpacked(
+        prefetcher.start(ahead, product_rounds(tile, num_rows) + packing_rounds(tile, floats_)));
+  }
+
+  template <class S>
+  void score(Block& block, const KeyTile& tile, KeyRange keys) {
+    is_rounded(block, tile) ? score_int8<S>(block) : score_exactly<S>(block, tile, keys);
+  }
+
+  template <class S>
+  void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
+    is_rounded(block, tile) ? accumulate_int8<S>(block) : accumulate_exactly<S>(block, tile, keys);
+  }
+
+ private:
+  static constexpr float kLargestWeight = 255;
+
+  // A block's queries, in words of each row: as pairs if exact tiles want those, as floats, as
+  // bytes, the step of those, and what makes up for the keys' offset.
+  [[nodiscard]] int floats_at() const { return words_.pairs ? words_.stride : 0; }
+  [[nodiscard]] int bytes_at() const { return floats_at() + floats_.stride; }
+  [[nodiscard]] int units_at() const { return bytes_at() + floats_.stride / 4; }
+  [[nodiscard]] int offsets_at() const { return units_at() + 1; }
+  static float* part(const Block& block, int64_t word) {
+    return block.queries + word * block.width;
+  }
+
+  bool is_rounded(const Block& block, const KeyTile& tile) {
+    return rounds_once(block, tile, [&] {
+      forget_packing();
+      with_values<false>(tile, false, [&](auto /*pairs*/, auto decode) {
+        pack_values<false>(tile, decode, packed_values_);
+      });
+      if (!values_.round(tile, packed_values_, int8_values_)) return false;
+      pack_keys(tile, floats_, work_.of_kernel, ahead_);
+      return keys_.round(tile, floats_, work_.of_kernel, !call_.basis.rotates, work_.staging,
+                         int8_keys_);
+    });
+  }
+
+  /// The exact scores of the tile's mean key.
+  template <class S>
+  SPLITFUSE_INLINE void score_mean(const Block& block, Floats (&scores)[S::kVectorsPerKey]) const {
+    constexpr int kVectors = S::kVectorsPerKey;
+    Floats sums[4][kVectors] = {};
+    for (int word = 0; word < floats_.stride; word += 4) {
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < 4 * kVectors; ++index) {
+        Floats& sum = sums[index / kVectors][index % kVectors];
+        sum = fma(load(part(block, floats_at() + word) + index * kLanes),
+                  splat(keys_.mean[word + index / kVectors]), sum);
+      }
+    }
+    for (int at = 0; at < kVectors; ++at)
+      scores[at] = (sums[0][at] + sums[1][at] + sums[2][at] + sums[3][at]) * factor_;
+  }
+
+  template <class S>
+  [[gnu::noinline]] void score_int8(Block& block) {
+    constexpr int kKeys = kKeyStep<S>;
+    constexpr int kVectors = S::kVectorsPerKey;
+    Floats of_mean[kVectors];
+    score_mean<S>(block, of_mean);
+    Floats largest[kVectors];
+    for (Floats& lanes : largest) lanes = splat(-kInfinity);
+    const float* const units = part(block, units_at());
+    float* score = work_.scores;
+    for (int first = 0; first < kMaxTileKeys; first += kKeys) {
+      ahead_.advance(words_.stride);
+      Ints sums[kKeys][kVectors];
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kAccumulators; ++index)
+        sums[index / kVectors][index % kVectors] =
+            load<Ints>(units + S::kWidth + index % kVectors * kLanes);
+      const float* line = int8_keys_ + value_offset(floats_.stride / 4, 0, first);
+      const float* rows = part(block, bytes_at());
+      do {
+        multiply_bytes<true>(sums, rows, line);
+        line += kPanel * 4;
+      } while ((rows += 4 * S::kWidth) != units);
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < kKeys; ++key) {
+        SPLITFUSE_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector, score += kLanes) {
+          const Floats sum =
+              __builtin_convertvector(sums[key][vector], Floats) * keys_.units[first + key];
+          const Floats scaled = fma(sum, load(units + vector * kLanes), of_mean[vector]);
+          largest[vector] = max(scaled, largest[vector]);
+          store(score, scaled);
+        }
+      }
+    }
+    std::copy_n(largest, kVectors, block.tile_max);
+    block.knows_tile_max = true;
+  }
+
+  /// The softmax, with each row's largest weight in the tile as 255. Gives the step of those. The
+  /// sum is that of the weights as rounded, so their rounding cancels where the values agree.
+  template <class S>
+  SPLITFUSE_INLINE void weigh(Block& block, Floats (&units)[S::kVectorsPerKey]) const {
+    constexpr int kVectors = S::kVectorsPerKey;
+    if (!std::exchange(block.knows_tile_max, true)) {
+      std::fill_n(block.tile_max, kVectors, splat(-kInfinity));
+      S::transform(work_.scores, {0, kMaxTileKeys}, [&](Floats score, int /*key*/, int vector) {
+        block.tile_max[vector] = max(score, block.tile_max[vector]);
+        return score;
+      });
+    }
+    Floats reference[kVectors];
+    raise_maxima<S, kVectors>(block, work_.scores, work_.scores, reference);
+    Floats top[kVectors];
+    std::copy_n(block.tile_max, kVectors, top);
+    Ints sums[kVectors] = {};
+    for (int key = 0; key < kMaxTileKeys; key += 4) {
+      Floats weights[4 * kVectors];
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < 4 * kVectors; ++index)
+        weights[index] =
+            load(work_.scores + key * S::kWidth + index * kLanes) - top[index % kVectors];
+      exp2_each<true>(weights);
+      SPLITFUSE_UNROLL
+      for (int at = 0; at < kVectors; ++at) {
+        const Floats bytes = join_bytes({weights[at], weights[at + kVectors],
+                                         weights[at + 2 * kVectors], weights[at + 3 * kVectors]},
+                                        splat(kLargestWeight));
+        sums[at] = dot_bytes(bytes, as<Floats>(splat(0x01010101)), sums[at]);
+        store(work_.weights + key / 4 * S::kWidth + at * kLanes, bytes);
+      }
+    }
+    for (int at = 0; at < kVectors; ++at) {
+      // A byte cannot be NaN, so the step carries that of a query.
+      const Floats nan_check = load(part(block, units_at()) + at * kLanes) * 0.0F;
+      units[at] = exp2(top[at] - reference[at]) / kLargestWeight + nan_check;
+      block.sum[at] = fma(block.sum[at], block.decay[at],
+                          __builtin_convertvector(sums[at], Floats) * units[at]);
+    }
+  }
+
+  template <class S>
+  [[gnu::noinline]] void accumulate_int8(Block& block) {
+    constexpr int kChannels = kKeyStep<S>;
+    constexpr int kVectors = S::kVectorsPerKey;
+    constexpr int kSteps = kMaxTileKeys / 4;
+    Floats units[kVectors];
+    weigh<S>(block, units);
+    float* output = block.outputs;
+    for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
+      ahead_.advance(kMaxTileKeys / (value_pairs_ ? 2 : 1));
+      Ints sums[kChannels][kVectors] = {};
+      const float* values = int8_values_ + value_offset(kSteps, 0, channel);
+      for (int step = 0; step < kSteps; step += 4)
+        multiply_bytes<false>(sums, work_.weights + step * S::kWidth, values + step * kPanel);
+      SPLITFUSE_UNROLL
+      for (int column = 0; column < kChannels; ++column) {
+        SPLITFUSE_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector, output += kLanes) {
+          const Floats sum = __builtin_convertvector(sums[column][vector], Floats) *
+                             values_.units[channel + column];
+          store(output, fma(sum, units[vector], load(output) * block.decay[vector]));
+        }
+      }
+    }
+  }
+
+  KeyWords floats_;
+  float* int8_keys_;
+  float* int8_values_;
+  Int8Keys keys_;
+  Int8Values values_;
+};
+
+SPLITFUSE_TARGET_END

@@ -1,0 +1,162 @@
+#include "cpu/skipped_keys.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <memory>
+#include <numeric>
+
+namespace splitfuse::detail {
+namespace {
+
+/// A probe takes both ends of the keys, which hold much of the weight, and runs from between them.
+constexpr int32_t kEndKeys = 64;
+constexpr int32_t kRunKeys = 16;
+constexpr int32_t kMiddleKeys = 8 * kRunKeys;
+constexpr int32_t kProbeKeys = kMiddleKeys + 2 * kEndKeys;
+/// Scattered keys take about twice as long to read as a stream.
+constexpr int32_t kMostKeptOfMiddle = kMiddleKeys / 2;
+/// With a larger usual error in its scores, the sketch would pick the wrong keys.
+constexpr float kLargestScoreError = 1;
+
+}  // namespace
+
+SkippedKeys::SkippedKeys(const Call& call, const Work& work, int workers, Buffer& scratch)
+    : call_(call), work_(work), num_kv_heads_(call.num_q_heads / call.group) {
+  lay_out(workers, scratch);
+  run_tasks(std::ssize(work.spans) * num_kv_heads_, workers, [&](int64_t index, int worker) {
+    const auto span = static_cast<int32_t>(index / num_kv_heads_);
+    const auto head = static_cast<int32_t>(index % num_kv_heads_);
+    std::construct_at(heads_ + index)->skips =
+        work.spans[span].may_skip && probe(span, head, worker);
+  });
+  run_tasks(std::ssize(work.items), workers, [&](int64_t index, int /*worker*/) {
+    const WorkItem& item = work.items[index];
+    const Span& span = work.spans[item.span];
+    const KeyRange keys = cached(span, item.keys);
+    for (int32_t head = item.first_head; head < item.first_head + item.num_heads; ++head) {
+      if (head_of(item.span, head).skips)
+        code_.weigh_sketch(call, span, head, {&keys, 1}, weights_of(span, item.key_split));
+    }
+  });
+}
+
+void SkippedKeys::lay_out(int workers, Buffer& buffer) {
+  list_stride_ =
+      round_up(std::max<int64_t>(work_.max_list_keys, kProbeKeys) + KeyList::kPadding, kCacheLine);
+  const int64_t of_heads =
+      round_up(std::ssize(work_.spans) * num_kv_heads_ * int64_t{sizeof(Head)}, kCacheLine);
+  const int64_t num_weights =
+      checked_product("the sketch's weights", {work_.num_weights, call_.num_q_heads});
+  const int64_t of_probes = workers * call_.group * SketchWeights::stride_for(kProbeKeys);
+  const int64_t num_words = num_weights + of_probes + workers * list_stride_;
+  // A power of two, since each step is a little longer than the last.
+  buffer.reserve(
+      static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(of_heads + 4 * num_words))));
+  heads_ = reinterpret_cast<Head*>(buffer.data());
+  weights_ = reinterpret_cast<float*>(buffer.data() + of_heads);
+  probes_ = weights_ + num_weights;
+  lists_ = reinterpret_cast<int32_t*>(probes_ + of_probes);
+}
+
+KeyRange SkippedKeys::cached(const Span& span, KeyRange keys) const {
+  return keys & KeyRange{0, call_.batch->requests[span.request].keys.num_cached()};
+}
+
+SketchWeights SkippedKeys::weights_of(const Span& span, int64_t key_split) const {
+  const int64_t stride = SketchWeights::stride_for(span.split_keys);
+  return {weights_ + (span.first_weight + key_split * stride) * call_.num_q_heads, stride};
+}
+
+bool SkippedKeys::probe(int32_t span, int32_t head, int worker) const {
+  constexpr int32_t kNumRuns = kMiddleKeys / kRunKeys;
+  const KeyRange all = cached(work_.spans[span], work_.spans[span].keys);
+  const int32_t between = all.size() - 2 * kEndKeys;
+  std::array<KeyRange, kNumRuns + 2> runs{{{all.lo, all.lo + kEndKeys}}};
+  for (int32_t run = 0; run < kNumRuns; ++run) {
+    const auto first = static_cast<int32_t>(
+        all.lo + kEndKeys +
+        round_down(between / kNumRuns * run + between / kNumRuns / 2, kRunKeys));
+    runs[run + 1] = {first, first + kRunKeys};
+  }
+  runs.back() = {all.hi - kEndKeys, all.hi};
+
+  const int64_t stride = SketchWeights::stride_for(kProbeKeys);
+  KeyChoice choice{.weights = {probes_ + worker * call_.group * stride, stride, head * call_.group},
+                   .first_q_head = head * call_.group,
+                   .num_rows = call_.group,
+                   .columns = {kEndKeys, kEndKeys + kMiddleKeys}};
+  const float error = code_.weigh_sketch(call_, work_.spans[span], head, runs, choice.weights);
+  if (!(error <= kLargestScoreError)) return false;
+
+  for (int32_t row = 0; row < call_.group; ++row) {
+    const float* middle = choice.weights.row(choice.first_q_head + row) + kEndKeys;
+    const float total =
+        choice.weights.sum(choice.first_q_head + row) +
+        std::reduce(middle, middle + kMiddleKeys) * (static_cast<float>(between) / kMiddleKeys - 1);
+    choice.skipped[row] = call_.skip_mass * total * kMiddleKeys / static_cast<float>(all.size());
+  }
+  return code_.choose_keys(choice, 0, lists_ + worker * list_stride_) <= kMostKeptOfMiddle;
+}
+
+bool SkippedKeys::skips(const WorkItem& item) const {
+  const Head* first = &head_of(item.span, item.first_head);
+  return std::any_of(first, first + item.num_heads, [](const Head& head) { return head.skips; });
+}
+
+/// For an item of one head. Leaves the skipped weights in `choice`, as scores in base 2.
+KeyList SkippedKeys::choose(const WorkItem& item, int worker, KeyChoice& choice) const {
+  const Span& span = work_.spans[item.span];
+  const KeyRange own = cached(span, item.keys);
+  choice = {.weights = weights_of(span, item.key_split),
+            .first_q_head = item.first_head * call_.group,
+            .num_rows = call_.group,
+            .columns = {0, own.size()}};
+  const float share = call_.skip_mass * static_cast<float>(own.size()) /
+                      static_cast<float>(cached(span, span.keys).size());
+  for (int32_t row = 0, head = choice.first_q_head; row < call_.group; ++row, ++head) {
+    float total = 0;  // Infinity where this split has next to no weight.
+    for (int32_t key_split = 0; key_split < span.num_splits; ++key_split) {
+      const SketchWeights other = weights_of(span, key_split);
+      total += other.sum(head) * std::exp2(other.largest(head) - choice.weights.largest(head));
+    }
+    choice.skipped[row] = share * total;
+  }
+  int32_t* const keys = lists_ + worker * list_stride_;
+  int32_t size = code_.choose_keys(choice, own.lo, keys);
+  for (int32_t key = own.hi; key < item.keys.hi; ++key) keys[size++] = key;
+  for (int32_t row = 0; row < call_.group; ++row)
+    choice.skipped[row] =
+        std::log2(choice.skipped[row]) + choice.weights.largest(choice.first_q_head + row);
+  return {.keys = keys, .size = size, .skipped = choice.skipped};
+}
+
+void SkippedKeys::for_each_list(const WorkItem& item, int worker, const Attend& attend) const {
+  for (int32_t number = item.first_head; number < item.first_head + item.num_heads; ++number) {
+    WorkItem part = item;
+    part.first_head = number;
+    part.num_heads = 1;
+    Head& head = head_of(item.span, number);
+    KeyChoice choice;
+    const KeyList list = head.skips ? choose(part, worker, choice) : KeyList();
+    if (head.skips) part.keys = {0, list.size};
+    head.keys_read += part.keys.size();
+    attend(part, list);
+  }
+}
+
+int64_t SkippedKeys::bytes_read(int64_t span) const {
+  if (!skips({.span = static_cast<int32_t>(span), .num_heads = num_kv_heads_})) return 0;
+  const int64_t num_keys = work_.spans[span].keys.size();
+  int64_t bytes = 0;
+  for (int32_t number = 0; number < num_kv_heads_; ++number) {
+    const Head& head = head_of(span, number);
+    bytes += head.skips ? num_keys * call_.sketch->rows.row_bytes +
+                              head.keys_read * call_.cache.bytes_per_key()
+                        : num_keys * call_.cache.bytes_per_key();
+  }
+  return bytes;
+}
+
+}  // namespace splitfuse::detail
