@@ -160,6 +160,7 @@ typedef struct splitfuse_cache_options {
   const char* value_dtype;  ///< Null means that of the keys.
   bool rotate;
   splitfuse_view key_center;
+  bool sketch;
 } splitfuse_cache_options;
 
 typedef struct splitfuse_wrap_options {
@@ -175,6 +176,7 @@ typedef struct splitfuse_wrap_options {
   const char* value_dtype;
   bool rotate;
   splitfuse_view key_center;
+  splitfuse_view sketch;
 } splitfuse_wrap_options;
 
 /// `dtype` is a name, such as "bfloat16" or "q8_0".
@@ -214,6 +216,7 @@ splitfuse_status splitfuse_kv_cache_key_format(const splitfuse_kv_cache* cache, 
 splitfuse_status splitfuse_kv_cache_value_format(const splitfuse_kv_cache* cache,
                                                  const char** name);
 splitfuse_status splitfuse_kv_cache_is_rotated(const splitfuse_kv_cache* cache, bool* is_rotated);
+splitfuse_status splitfuse_kv_cache_has_sketch(const splitfuse_kv_cache* cache, bool* has_sketch);
 /// Null without one, and else [kv_heads, head_dim] numbers that last as long as the cache.
 splitfuse_status splitfuse_kv_cache_key_center(const splitfuse_kv_cache* cache,
                                                const float** center);

@@ -85,7 +85,8 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                int64_t head_dim, const DTypeArg& dtype, std::optional<int64_t> value_dim,
                bool values_in_keys, const NumbersArg& key_scale, const NumbersArg& value_scale,
                const NumbersArg& key_offset, const NumbersArg& value_offset,
-               const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center) {
+               const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center,
+               bool sketch) {
   const Array center = Array::numbers("key_center", key_center);
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
@@ -97,13 +98,15 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                        .value_quantization = value_arrays.view(),
                        .value_dtype = to_format("value_dtype", value_dtype),
                        .rotate = rotate,
-                       .key_center = center.view()}));
+                       .key_center = center.view(),
+                       .sketch = sketch}));
 }
 
 PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
              const ArrayArg& key_rope, const NumbersArg& key_scale, const NumbersArg& value_scale,
              const NumbersArg& key_offset, const NumbersArg& value_offset, const DTypeArg& dtype,
-             const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center) {
+             const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center,
+             const ArrayArg& sketch) {
   std::vector<Anchor> anchors;
   bool read_only = false;
   const auto share = [&](const char* name, nb::handle object) {
@@ -120,6 +123,7 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
   const Array value_array = share("values", value_rows.array);
   const Array rope_array = share("key_rope", Rows("key_rope", key_rope, key_rows.format).array);
   const Array center = Array::numbers("key_center", key_center);
+  const Array sketch_array = share("sketch", Rows("sketch", sketch, "int4").array);
   // An fp8 array names its own format, and not that of the other.
   const std::string_view value_format = value_rows.format.empty() && !key_rows.format.empty()
                                             ? to_string(value_array.view().dtype)
@@ -138,7 +142,8 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
                                  .dtype = key_rows.format,
                                  .value_dtype = value_format,
                                  .rotate = rotate,
-                                 .key_center = center.view()});
+                                 .key_center = center.view(),
+                                 .sketch = sketch_array.view()});
   return PyCache(std::move(cache), std::move(anchors), key_array.framework());
 }
 
@@ -273,16 +278,18 @@ void bind_kv_cache(nb::module_& module) {
            "dtype"_a, nb::kw_only(), "value_dim"_a = nb::none(), "values_in_keys"_a = false,
            "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
            "value_offset"_a = nb::none(), "value_dtype"_a = nb::none(), "rotate"_a = false,
-           "key_center"_a = nb::none(),
+           "key_center"_a = nb::none(), "sketch"_a = false,
            "Allocates zeroed pages of float32, bfloat16, float16, int8, int4, "
            "float8_e4m3fn,\nfloat8_e5m2, q8_0 or q4_0.\n\n"
            "Without static scales, an int8 cache keeps a scale per token and head.\n"
-           "`rotate` and `key_center` [kv_heads, head_dim] protect a small format from outliers.")
+           "`rotate` and `key_center` [kv_heads, head_dim] protect a small format from outliers.\n"
+           "`sketch` keeps a 4-bit copy of the keys, for `skip_mass`.")
       .def_static("wrap", &wrap, "keys"_a, "values"_a, "layout"_a = "HND", nb::kw_only(),
                   "key_rope"_a = nb::none(), "key_scale"_a = nb::none(),
                   "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
                   "value_offset"_a = nb::none(), "dtype"_a = nb::none(),
                   "value_dtype"_a = nb::none(), "rotate"_a = false, "key_center"_a = nb::none(),
+                  "sketch"_a = nb::none(),
                   "Uses the caller's memory, and keeps it alive.\n\n"
                   "'HND' is [pages, heads, page_size, dim], and 'NHD' [pages, page_size, heads, "
                   "dim].\nArrays without the page axis make a packed cache.\n\nWith a `dtype` or "
@@ -310,8 +317,10 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("dtype", [](const PyCache& self) { return self.dtype(); })
       .def_prop_ro("value_dtype", &PyCache::value_dtype)
       .def_prop_ro("rotate", [](PyCache& self) { return self.checked().is_rotated(); })
+      .def_prop_ro("has_sketch", [](PyCache& self) { return self.checked().has_sketch(); })
       .def_prop_ro("key_center", &key_center_of, "A copy, or None.")
-      .def_prop_ro("num_bytes", &PyCache::num_bytes, "Bytes of keys, values and dynamic scales.")
+      .def_prop_ro("num_bytes", &PyCache::num_bytes,
+                   "Bytes of keys, values, dynamic scales and the sketch.")
       .def("__getstate__", &state_of_cache)
       .def("__setstate__", &restore_cache, "state"_a)
       .def("__repr__", [](const PyCache& self) {

@@ -169,6 +169,7 @@ KVCache cache_in(const TensorReader& file) {
   options.key_quantization = {views.take("key_scale"), views.take("key_offset")};
   options.value_quantization = {views.take("value_scale"), views.take("value_offset")};
   options.key_center = views.take("key_center");
+  options.sketch = views.take("sketch", kInt8Format);
   options.rotate = rotation == kRotated;
   options.dtype = key_format.name;
   options.value_dtype = value_format.name;
@@ -216,6 +217,7 @@ void detail::write_cache(const KVCache& cache, const ConstView& pages, Sink& sin
   if (!arrays.values_in_keys || storage.value_scale.data != storage.key_scale.data) {
     list.add_rows("value_scale", storage.value_scale, arrays.value_scale);
   }
+  list.add_rows("sketch", storage.sketch_array, storage.sketch.rows);
   list.add_channels("key_scale", storage.key_channels.scale, sizes.head_dim);
   list.add_channels("key_offset", storage.key_channels.offset, sizes.head_dim);
   list.add_channels("value_scale", storage.value_channels.scale, sizes.value_dim);

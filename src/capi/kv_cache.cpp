@@ -46,7 +46,8 @@ splitfuse_status splitfuse_kv_cache_create(int64_t num_pages, int64_t page_size,
                                      .value_quantization = value_quantization_of(given),
                                      .value_dtype = name_or_empty(given.value_dtype),
                                      .rotate = given.rotate,
-                                     .key_center = from_c("key_center", &given.key_center)};
+                                     .key_center = from_c("key_center", &given.key_center),
+                                     .sketch = given.sketch};
     const std::string_view format = &required("dtype", dtype);
     return new splitfuse_kv_cache{
         sf::KVCache(num_pages, page_size, num_kv_heads, head_dim, format, converted)};
@@ -66,7 +67,8 @@ splitfuse_status splitfuse_kv_cache_wrap(const splitfuse_view* keys, const split
                                     .dtype = name_or_empty(given.dtype),
                                     .value_dtype = name_or_empty(given.value_dtype),
                                     .rotate = given.rotate,
-                                    .key_center = from_c("key_center", &given.key_center)};
+                                    .key_center = from_c("key_center", &given.key_center),
+                                    .sketch = from_c("sketch", &given.sketch)};
     return new splitfuse_kv_cache{
         sf::KVCache::wrap(from_c("keys", keys), from_c("values", values), converted)};
   });
@@ -141,6 +143,10 @@ splitfuse_status splitfuse_kv_cache_value_format(const splitfuse_kv_cache* cache
 
 splitfuse_status splitfuse_kv_cache_is_rotated(const splitfuse_kv_cache* cache, bool* is_rotated) {
   return returning("is_rotated", is_rotated, [&] { return required("cache", cache).is_rotated(); });
+}
+
+splitfuse_status splitfuse_kv_cache_has_sketch(const splitfuse_kv_cache* cache, bool* has_sketch) {
+  return returning("has_sketch", has_sketch, [&] { return required("cache", cache).has_sketch(); });
 }
 
 splitfuse_status splitfuse_kv_cache_key_center(const splitfuse_kv_cache* cache,
