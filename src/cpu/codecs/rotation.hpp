@@ -8,6 +8,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <type_traits>
 
 #include "cpu/simd/simd.hpp"
 #include "format/basis.hpp"
@@ -57,7 +58,7 @@ SPLITFUSE_INLINE void hadamard_vectors(Floats (&x)[Count], float* first) {
 /// The stages from `distance` on, a `Unit` of channels at a time.
 template <class Unit>
 SPLITFUSE_INLINE void hadamard_stages(float* row, int size, int distance) {
-  constexpr int kWidth = sizeof(Unit) / sizeof(float);
+  constexpr int kWidth = std::is_same_v<Unit, float> ? 1 : kLanes;
   for (; distance < size; distance *= 2) {
     for (int at = 0; at < size; at = (at + kWidth + distance) & ~distance) {
       const auto first = load<Unit>(row + at);
