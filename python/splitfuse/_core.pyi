@@ -206,17 +206,18 @@ class KVCache:
     Slot s is row s % page_size of page s // page_size.
     """
 
-    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None) -> None:
+    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None, sketch: bool = False) -> None:
         """
         Allocates zeroed pages of float32, bfloat16, float16, int8, int4, float8_e4m3fn,
         float8_e5m2, q8_0 or q4_0.
 
         Without static scales, an int8 cache keeps a scale per token and head.
         `rotate` and `key_center` [kv_heads, head_dim] protect a small format from outliers.
+        `sketch` keeps a 4-bit copy of the keys, for `skip_mass`.
         """
 
     @staticmethod
-    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, dtype: DType | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None) -> KVCache:
+    def wrap(keys: Array, values: Array, layout: str = 'HND', *, key_rope: Array | None = None, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, dtype: DType | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None, sketch: Array | None = None) -> KVCache:
         """
         Uses the caller's memory, and keeps it alive.
 
@@ -282,12 +283,15 @@ class KVCache:
     def rotate(self) -> bool: ...
 
     @property
+    def has_sketch(self) -> bool: ...
+
+    @property
     def key_center(self) -> Array | None:
         """A copy, or None."""
 
     @property
     def num_bytes(self) -> int:
-        """Bytes of keys, values and dynamic scales."""
+        """Bytes of keys, values, dynamic scales and the sketch."""
 
     def __getstate__(self) -> tuple: ...
 
@@ -333,11 +337,11 @@ class Plan:
     def __repr__(self) -> str: ...
 
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
     @overload
-    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    def run(self, q: ArrayT, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
         """
         Attends q [tokens, q_heads, head_dim] or [requests, queries, q_heads, head_dim].
 
@@ -346,11 +350,11 @@ class Plan:
         """
 
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
 @overload
-def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+def attention(q: ArrayT, cache: KVCache, batch: Batch, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
     """
     Plans and runs in one call, with the keywords of `Plan` and `Plan.run`.
     """
@@ -732,11 +736,11 @@ class ParallelPlan:
     def __repr__(self) -> str: ...
 
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
         """
         Stores k and v in the shards that own them, then attends. All are [rows, heads, dim].
 

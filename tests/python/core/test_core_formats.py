@@ -87,3 +87,22 @@ def test_heads_scale_a_bias_that_they_share(rng):
     bias, cache = rng.standard_normal((9, 1, 9), np.float32), sf.KVCache.wrap(k, v, "NHD")
     out = sf.attention(q, cache, sf.Batch([9], [9]), bias=bias, bias_scales=[0.5, 3])
     assert_close(out, attend(q, k, v, bias=bias * np.array([[0.5], [3]]))[0])
+
+
+def test_a_sketch_is_wrapped_saved_and_given_to_the_operators(tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    k, v = torch.randn(2, 3000, 1, 64, generator=generator)
+    q, lengths = 4 * torch.randn(1, 2, 64, generator=generator), torch.tensor([[1], [3000]])
+    keys, values = torch.zeros(2, 1, 1, 3000, 64)
+    sketch = torch.zeros(1, 1, 3008, 36, dtype=torch.uint8)
+    torch.ops.splitfuse.write(keys, values, k, v, torch.arange(3000), sketch=sketch)
+    sf.reset_stats()
+    out = torch.ops.splitfuse.attention(q, keys, values, *lengths, sketch=sketch, skip_mass=0.02)[0]
+    assert list(sf.stats()) == ["sketch"]
+
+    sf.KVCache.wrap(keys, values, sketch=sketch).save(tmp_path / "cache")
+    loaded = sf.KVCache.load(tmp_path / "cache")
+    assert loaded.has_sketch and loaded.num_bytes == 3000 * 512 + 3008 * 36
+    assert torch.equal(out, sf.attention(q, loaded, sf.Batch(*lengths), skip_mass=0.02))
+    with pytest.raises(ValueError, match="products is 'int4'"):
+        sf.attention(q, loaded, sf.Batch(*lengths), products="int4")
