@@ -56,6 +56,8 @@ def llama(tmp_path_factory):
 def log(caplog, monkeypatch):
     import vllm.logger
 
+    # Or the first engine of a process would take the handler away again.
+    monkeypatch.setattr(vllm.logger, "dictConfig", lambda _: None)
     logger = logging.getLogger("vllm.splitfuse")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)

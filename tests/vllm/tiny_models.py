@@ -71,12 +71,13 @@ def llama(folder, noise=0.0, **changes):
     return from_transformers(folder, transformers.LlamaConfig(**COMMON | changes), noise=noise)
 
 
-def qwen2(folder, key_bias, kv_heads=2):
+def qwen2(folder, key_bias, kv_heads=2, sharpness=1.0, **changes):
     """As in the real ones, the keys have a large bias in the pair of channels that turns least."""
     rope = {"rope_type": "default", "rope_theta": 1e6}
     options = {"hidden_size": 128, "num_key_value_heads": kv_heads, "rope_parameters": rope}
-    model = randomised(transformers.Qwen2Config(**COMMON | options))
+    model = randomised(transformers.Qwen2Config(**COMMON | options | changes))
     for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.mul_(sharpness)
         bias = layer.self_attn.k_proj.bias.view(kv_heads, 32).normal_()
         bias[:, 15::16] = key_bias * torch.tensor([[1.0, -0.5], [-0.7, 1.0]])[:kv_heads]
     model.save_pretrained(folder)

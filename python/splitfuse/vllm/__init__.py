@@ -25,6 +25,7 @@ def register() -> None:
 
     if not current_platform.is_cpu():
         return
+    _settings.approximate()  # Refuses a bad value, whichever backend comes to serve.
     reason = _settings.reason_to_stay_off()
     if reason is None:
         try:

@@ -10,7 +10,7 @@ from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
 import splitfuse as sf
-from splitfuse.vllm import _context_parallel
+from splitfuse.vllm import _approximation, _context_parallel
 from splitfuse.vllm._blocks import wrap_blocks
 from splitfuse.vllm._cache_types import FP8_TYPES, INTEGER_TYPES
 from splitfuse.vllm._key_center import key_center, mean_turn
@@ -44,9 +44,12 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
         self._kv_view_cache: tuple[torch.Tensor, object, sf.KVCache] | None = None
         # Why vLLM's own backend serves this layer, if it does.
         self.handed_back: str | None = None
+        self.keeps_sketch, self._products = False, "exact"
         self._choose_backend()
         self._mean_turn = None
-        if self.has_cache and self.kv_cache_dtype in INTEGER_TYPES:
+        # The scales of an fp8 checkpoint are those of keys without a centre.
+        centers_sketch = self.keeps_sketch and self.kv_cache_dtype not in FP8_TYPES
+        if centers_sketch or (self.has_cache and self.kv_cache_dtype in INTEGER_TYPES):
             self._mean_turn = mean_turn(get_current_vllm_config().model_config, self.head_size)
 
     def _choose_backend(self) -> None:
@@ -56,6 +59,8 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
             log_hand_back(self.handed_back)
         else:
             log_serving()
+        self.keeps_sketch = _approximation.choose_sketch(config, self)
+        self._products = _approximation.products()
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         super().process_weights_after_loading(act_dtype)
@@ -116,6 +121,7 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
                 sink_keys=sink_keys,
                 sink_values=sink_values,
                 sink_logits=self.sinks,
+                products=self._products,
                 out=output,
             )
             return output
@@ -128,6 +134,8 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
             sink_keys=sink_keys,
             sink_values=sink_values,
             sink_logits=self.sinks,
+            skip_mass=_approximation.skip_mass(cache),
+            products=self._products,
             out=output,
         )
         return output
@@ -158,6 +166,7 @@ class SplitfuseAttention(CPUAttentionBackendImpl):
                 layer.head_size_v,
                 fp8_scales=scales,
                 key_center=None if self._mean_turn is None else key_center(layer, self._mean_turn),
+                keeps_sketch=self.keeps_sketch,
             )
             wrapped = self._kv_view_cache = blocks, numbers, pages
         return wrapped[2]

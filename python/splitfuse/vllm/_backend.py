@@ -7,8 +7,9 @@ from vllm.v1.attention.backend import AttentionBackend, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 
+from splitfuse.vllm._approximation import blocks_have_room_for_sketch
 from splitfuse.vllm._attention import SplitfuseAttention
-from splitfuse.vllm._blocks import row_widths
+from splitfuse.vllm._blocks import row_widths, sketch_room
 from splitfuse.vllm._cache_types import CACHE_TYPES, INTEGER_TYPES
 from splitfuse.vllm._latent_attention import LatentAttention
 from splitfuse.vllm._latent_step import LatentStepBuilder
@@ -52,14 +53,16 @@ class SplitfuseBackend(CPUAttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
-        """Gives a token of an integer cache the bytes of its two rows and their scales."""
+        """Gives a token the bytes of its two rows, their scales and its sketch."""
+        room = sketch_room(spec.head_size) if blocks_have_room_for_sketch() else 0
         for name in INTEGER_TYPES:
             # A spec does not have the name of its type.
             marks = STR_DTYPE_TO_TORCH_DTYPE.get(name), get_kv_quant_mode(name)
             if (spec.dtype, spec.kv_quant_mode) == marks:
                 widths = row_widths(name, spec.head_size, spec.head_size_v)
-                return replace(spec, state_content_bytes=sum(widths))
-        return spec
+                return replace(spec, state_content_bytes=sum(widths) + room)
+        rows = (spec.head_size + spec.head_size_v) * spec.dtype.itemsize
+        return replace(spec, state_content_bytes=rows + room) if room else spec
 
 
 class NarrowValuesBackend(SplitfuseBackend):

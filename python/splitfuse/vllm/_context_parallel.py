@@ -32,6 +32,7 @@ def attend_across_ranks(
     sink_keys: torch.Tensor | None = None,
     sink_values: torch.Tensor | None = None,
     sink_logits: torch.Tensor | None = None,
+    products: str = "exact",
 ) -> None:
     """`plan` and `group_slopes` cover all the group's heads, and the rest this rank's."""
     group = get_dcp_group()
@@ -57,6 +58,7 @@ def attend_across_ranks(
         sink_keys=sink_keys if rank == 0 else None,
         sink_values=sink_values if rank == 0 else None,
         sink_logits=group_logits,
+        products=products,
         out=sent[..., :-1].transpose(0, 1),
         return_lse=True,
     )

@@ -1,4 +1,4 @@
-"""The centre of a Qwen2 layer's keys, which an integer cache subtracts before it rounds them.
+"""The centre of a Qwen2 layer's keys, subtracted before an integer cache or a sketch rounds them.
 
 Those keys have a bias in the hundreds in a few channels that the rotary embedding turns slowly.
 The centre is the turned bias, averaged over all positions: nearly the bias in those channels, and
@@ -49,7 +49,8 @@ def key_center(layer: Attention, turn: torch.Tensor) -> torch.Tensor | None:
     if projection is None:
         logger.warning_once(
             "splitfuse cannot find the bias of this model's keys. If it is large, an integer "
-            "cache loses much accuracy; --kv-cache-dtype auto does not."
+            "cache loses much accuracy, and SPLITFUSE_APPROXIMATE=1 skips no keys. "
+            "--kv-cache-dtype auto stays accurate."
         )
         return None
     if projection.bias is None or hasattr(parent, "k_norm"):

@@ -7,10 +7,10 @@ from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import MLAAttentionImpl
 
 import splitfuse as sf
-from splitfuse.vllm import _context_parallel
+from splitfuse.vllm import _approximation, _context_parallel, _settings
 from splitfuse.vllm._blocks import wrap_latent_blocks
 from splitfuse.vllm._latent_step import LatentStep
-from splitfuse.vllm._log import log_serving
+from splitfuse.vllm._log import log_only_int8, log_serving
 from splitfuse.vllm._plans import band_of
 from splitfuse.vllm._support import check_latent_layer
 
@@ -53,11 +53,16 @@ class LatentAttention(MLAAttentionImpl):
         self.dcp_world_size = 1
         # vLLM clears an attribute of this name when it frees the cache.
         self._kv_view_cache: tuple[object, sf.KVCache] | None = None
+        # For the expanded route. On the other, the many heads of a decode would pass for a prefill.
+        self._products = "exact"
         self._accept(attn_type, other_options)
 
     def _accept(self, attn_type: str, other_options: dict[str, Any]) -> None:
         check_latent_layer(get_current_vllm_config(), self.kv_cache_dtype, attn_type, other_options)
         log_serving()
+        self._products = _approximation.products()
+        if _settings.approximate():
+            log_only_int8("latent attention (MLA), whose absorbed route stays exact")
 
     def most_absorbed_tokens(self) -> int | None:
         """The new tokens at which both routes take as many products. None is never to expand."""
@@ -137,6 +142,7 @@ class LatentAttention(MLAAttentionImpl):
                 self._expand(cache, part, q.dtype),
                 sf.Batch([len(q[rows])], [len(part)], q_starts=[max(q_start, 0)]),
                 scale=self.scale,
+                products=self._products,
                 out_dtype="float32",
                 return_lse=True,
             )

@@ -15,19 +15,33 @@ _OFF_SWITCH = ". (SPLITFUSE_VLLM=0 turns splitfuse off.)"
 
 def log_serving() -> None:
     logger.info_once(
-        "splitfuse %s serves attention (%s kernels%s). SPLITFUSE_VLLM=0 turns it off.",
+        "splitfuse %s serves attention (%s kernels%s%s). SPLITFUSE_VLLM=0 turns it off.",
         sf.__version__,
         sf.isa(),
         ", shared prefixes read once" if _settings.share_prefixes() else "",
+        ", approximate" if _settings.approximate() else "",
     )
 
 
 def log_staying_off(reason: str) -> None:
     logger.warning_once("splitfuse leaves attention to vLLM's own backend: %s.", reason)
+    _log_stock_is_exact()
 
 
 def log_hand_back(what: str) -> None:
     logger.warning_once("splitfuse hands %s back to vLLM's own backend.", what)
+    _log_stock_is_exact()
+
+
+def log_only_int8(what: str) -> None:
+    logger.warning_once(
+        "SPLITFUSE_APPROXIMATE=1 gives only the int8 prefill, and skips no keys, with %s.", what
+    )
+
+
+def _log_stock_is_exact() -> None:
+    if _settings.approximate():
+        logger.warning_once("SPLITFUSE_APPROXIMATE=1 has no effect on vLLM's own backend.")
 
 
 def refuse(what: str, why: str) -> NoReturn:

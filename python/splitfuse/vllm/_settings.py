@@ -37,6 +37,11 @@ def share_prefixes() -> bool:
     return _choice("SPLITFUSE_VLLM_SHARE_PREFIXES", ("0", "1")) == "1"
 
 
+def approximate() -> bool:
+    """Whether prompts may multiply in int8, and decodes may skip keys."""
+    return _choice("SPLITFUSE_APPROXIMATE", ("0", "1")) == "1"
+
+
 def _mode() -> str:
     return _choice("SPLITFUSE_VLLM", ("1", "0", "force"))
 
