@@ -1,6 +1,6 @@
 # The llama.cpp plug-in, on a llama.cpp that is built here only for tests and the demo.
 
-.PHONY: test-llama test-llama-all demo-llama llama-plugin llama-operator-tests llama-programs
+.PHONY: lint-llama test-llama test-llama-all demo-llama llama-plugin llama-operator-tests llama-programs
 
 LLAMA_DIR := $(CURDIR)/build/llama
 LLAMA_PLUGIN = $(abspath $(BUILD))/integrations/ggml/libggml-splitfuse.so
@@ -65,6 +65,11 @@ LLAMA_PYTEST = LLAMA_DIR=$(LLAMA_DIR) LLAMA_PLUGIN=$(LLAMA_PLUGIN) \
 
 test-llama: llama-plugin llama-operator-tests ## The llama.cpp plug-in, on ggml and a part of its own tests
 	$(LLAMA_PYTEST) -m 'not extended'
+
+# Apart from `make lint`, since these tests need ggml's headers.
+lint-llama: llama-operator-tests ## clang-tidy on the plug-in's C++ tests
+	@$(APT_INSTALL) clang-tidy
+	run-clang-tidy -quiet -j $(JOBS) -p $(LLAMA_DIR)/tests '^$(CURDIR)/tests/llama/'
 
 test-llama-all: llama-plugin llama-operator-tests llama-programs $(LLAMA_MODEL) $(LLAMA_DIR)/conda/bin/llama-server ## All of those tests, and SmolLM2 in two releases (needs micromamba)
 	$(LLAMA_PYTEST)

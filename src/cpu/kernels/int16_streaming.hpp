@@ -113,10 +113,10 @@ class Int16StreamingKernel : public StreamingKernel {
     const Int16ScoreWriter writer{writer_for(tile), state_of(block).query_units};
     const float* queries = int16_queries(block);
     const int num_words = words_.stride / 2;
-    with_integers(call_.cache.keys, [&]<class Decode>(Decode decode) {
+    with_integers(call_.cache.keys, [&](auto decode) {
       if constexpr (scores_by_digits(S::kWidth)) {
-        score_by_digits<Decode>(queries, state_of(block).offsets, num_words, tile, keys.hi, writer,
-                                ahead_);
+        score_by_digits(decode, queries, state_of(block).offsets, num_words, tile, keys.hi, writer,
+                        ahead_);
       } else {
         with_rows<S>(block, [&](auto rows) {
           score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer, ahead_);

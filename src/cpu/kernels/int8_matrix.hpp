@@ -69,7 +69,7 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
             sums = dot_bytes(as<Floats>(splat(0x01010101)), bytes, sums);
           });
       store(part(block, units_at()) + first, steps * factor_);
-      store(part(block, offsets_at()) + first, sums * -kUnsignedOffset);
+      store(part(block, offsets_at()) + first, as<Floats>(sums * -kUnsignedOffset));
     }
   }
 

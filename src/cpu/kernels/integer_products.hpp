@@ -38,9 +38,9 @@ SPLITFUSE_INLINE Ints put_digits(Floats rounded, float* target) {
 /// a key, which the load repeats across it. So there is little to fold, and no key is widened.
 /// The products want unsigned keys, for which `offsets` makes up.
 template <class Decode>
-[[gnu::noinline]] void score_by_digits(const float* queries, Ints offsets, int64_t num_words,
-                                       const KeyTile& tile, int64_t end, Int16ScoreWriter writer,
-                                       Prefetcher::Cursor& cursor) {
+[[gnu::noinline]] void score_by_digits(Decode decode, const float* queries, Ints offsets,
+                                       int64_t num_words, const KeyTile& tile, int64_t end,
+                                       Int16ScoreWriter writer, Prefetcher::Cursor& cursor) {
   constexpr int kKeys = kAccumulators / 2;
   constexpr int kKeysAhead = 2 * kKeys;  // These come on from the L2 cache to the L1 cache.
   Prefetcher::Cursor ahead = cursor;
@@ -61,7 +61,7 @@ template <class Decode>
         digits[index] = load(queries + 4 * word + index * kLanes);
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) {
-        const auto [one, other] = Decode::quads(tile.key_rows[first + key], word);
+        const auto [one, other] = decode.quads(tile.key_rows[first + key], word);
         low[key] = dot_bytes(other, digits[2], dot_bytes(one, digits[0], low[key]));
         high[key] = dot_bytes(other, digits[3], dot_bytes(one, digits[1], high[key]));
       }
