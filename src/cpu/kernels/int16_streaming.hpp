@@ -174,7 +174,7 @@ class Int16StreamingKernel : public StreamingKernel {
   /// Every key so far has a say in the choice, so all rows of the block must have seen the same.
   [[nodiscard]] bool is_whole(const Block& block, const KeyTile& tile) const {
     return &tile.source() == &call_.cache && tile.size() == tile_keys_ &&
-           block.seen == Seen::kPlain && !block.needs_masks &&
+           block.seen == Seen::kPlain && !block.needs_masks && block.wanted_by == nullptr &&
            block.seen_by_all.lo == block.seen_by_any.lo;
   }
 
