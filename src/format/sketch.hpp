@@ -10,10 +10,6 @@
 // Byte j of a word has channel j in its low half and j + 4 in its high one. A number is
 // (half - 7.5) * scale.
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
-
 #include "format/paged_rows.hpp"
 
 namespace splitfuse::detail {
@@ -41,31 +37,8 @@ struct Sketch {
   }
 
   /// A key with NaN or infinity gets the scale NaN, so that it is never skipped.
-  void encode(const float* numbers, std::byte* key) const {
-    const int dim = (num_words() - 1) * kWordChannels;
-    float largest = 0;
-    bool is_finite = true;
-    for (int at = 0; at < dim; ++at) {
-      largest = std::max(largest, std::abs(numbers[at]));
-      is_finite &= std::isfinite(numbers[at]);
-    }
-    const float scale = is_finite ? largest / 8 : NAN;
-    const bool has_steps = std::isnormal(scale);
-    for (int first = 0; first < dim; first += kWordChannels, key += kLineBytes) {
-      uint32_t word = 0;
-      for (int at = 0; at < kWordChannels && has_steps; ++at) {
-        const auto half = std::min(static_cast<uint32_t>(numbers[first + at] / scale + 8), 15U);
-        word |= half << (at % 4 * 8 + at / 4 * 4);
-      }
-      std::memcpy(key, &word, sizeof(word));
-    }
-    std::memcpy(key, &scale, sizeof(scale));
-  }
-
-  void copy(const std::byte* from, std::byte* to) const {
-    for (int64_t word = 0; word < num_words(); ++word)
-      std::memmove(to + word * kLineBytes, from + word * kLineBytes, 4);
-  }
+  void encode(const float* numbers, std::byte* key) const;
+  void copy(const std::byte* from, std::byte* to) const;
 };
 
 }  // namespace splitfuse::detail

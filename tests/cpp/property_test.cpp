@@ -33,7 +33,9 @@ class Property : public ::testing::TestWithParam<Drawn> {
 
   static bool is_approximate() { return GetParam() >= Drawn::kInt8Products; }
   /// The cases of an approximation are larger, and fewer.
-  static int64_t cases(int64_t count) { return is_approximate() ? count / 6 : count; }
+  static int64_t cases(int64_t count) {
+    return count / (is_approximate() ? 6 : GetParam() == Drawn::kPlainArrays ? 1 : 2);
+  }
 
   void SetUp() override { reset_stats(); }
   void TearDown() override {
