@@ -6,15 +6,20 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+from splitfuse._core import block_size
+from splitfuse._formats import FORMATS, QUANTIZED_FORMATS, SCALED_FORMATS, describe_pair
+
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2} | dict.fromkeys(QUANTIZED_FORMATS, 1)
 FLOAT_TYPES = ("float32", "bfloat16", "float16")
 LAYOUTS = ("HND", "NHD")
-ACCURACY_PROMISE = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7, "int8": 2**-7}
+ACCURACY_PROMISE = {"float32": 2e-5, "float16": 2**-10, "bfloat16": 2**-7}
+ACCURACY_PROMISE |= dict.fromkeys(QUANTIZED_FORMATS, 2**-7)
+# The row errors that docs/sparse.md states for the approximations.
+_APPROXIMATE_ON_NORMAL, _APPROXIMATE_ON_OTHERS = 0.05, 0.25
 
 # A request with at most this many new tokens is bound by memory, as decoding is.
 _DECODE_TOKENS = 16
-# The cache holds a float32 scale with each int8 key and each int8 value.
-_INT8_SCALE_BYTES = 4
+_SCALE_BYTES = 4
 
 
 class Request(NamedTuple):
@@ -24,6 +29,12 @@ class Request(NamedTuple):
 
 def requests(count: int, q_len: int, kv_len: int) -> tuple[Request, ...]:
     return (Request(q_len, kv_len),) * count
+
+
+def row_elements(dtype: str, channels: int) -> int:
+    """The length of a row in the array that stores it."""
+    per_block, elements = block_size(dtype)
+    return channels // per_block * elements
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,8 @@ class Case:
     value_dim: int | None = None
     dtype: str = "bfloat16"
     kv_dtype: str | None = None
+    #: The format of the values alone.
+    value_dtype: str | None = None
     page_size: int = 128
     layout: str = "HND"
     window: int | None = None
@@ -46,7 +59,8 @@ class Case:
     prefix: int = 0
     #: How many keys each request attends to, at random; or how many the indexer picks.
     selected: int | None = None
-    values: Literal["normal", "peaked", "captured"] = "normal"
+    #: "captured" is one layer of a model. With "layers", each request is another layer.
+    values: Literal["normal", "peaked", "captured", "layers"] = "normal"
     #: The model that captured values come from.
     model: str = ""
     #: Reuse one cache for every call even in decode, so that it stays in the CPU's caches.
@@ -56,6 +70,9 @@ class Case:
     call: Literal["step", "attention", "plan", "select_keys"] = "step"
     share_prefixes: bool = False
     single_thread: bool = False
+    rotate: bool = False
+    skip_mass: float = 0.0
+    products: Literal["exact", "int8"] = "exact"
 
     def __post_init__(self) -> None:
         for q_len, kv_len in self.requests:
@@ -69,11 +86,17 @@ class Case:
                 raise ValueError(f"{name} is {size}, but must be at least 1")
         for name, value, allowed in (
             ("dtype", self.dtype, FLOAT_TYPES),
-            ("kv_dtype", self.cache_dtype, tuple(ELEMENT_BYTES)),
+            ("kv_dtype", self.cache_dtype, FORMATS),
+            ("value_dtype", self.formats[1], FORMATS),
             ("layout", self.layout, LAYOUTS),
         ):
             if value not in allowed:
                 raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(allowed)}")
+        for name, size in zip(self.formats, (self.head_dim, self.v_dim), strict=True):
+            if size % (channels := block_size(name)[0]):
+                raise ValueError(
+                    f"a head has size {size}, but {name} needs a multiple of {channels}"
+                )
         if self.q_heads % self.kv_heads:
             raise ValueError(
                 f"q_heads ({self.q_heads}) must be a multiple of kv_heads ({self.kv_heads})"
@@ -111,6 +134,19 @@ class Case:
         return self.kv_dtype or self.dtype
 
     @property
+    def formats(self) -> tuple[str, str]:
+        """Those of keys and values."""
+        return self.cache_dtype, self.value_dtype or self.cache_dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(name in QUANTIZED_FORMATS for name in self.formats)
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.skip_mass > 0 or self.products != "exact"
+
+    @property
     def decode_only(self) -> bool:
         return all(request.q_len == 1 for request in self.requests)
 
@@ -121,7 +157,9 @@ class Case:
 
     @property
     def promised_error(self) -> float:
-        return max(ACCURACY_PROMISE[self.dtype], ACCURACY_PROMISE[self.cache_dtype])
+        if self.is_approximate:
+            return _APPROXIMATE_ON_NORMAL if self.values == "normal" else _APPROXIMATE_ON_OTHERS
+        return max(ACCURACY_PROMISE[name] for name in (self.dtype, *self.formats))
 
     def first_stored(self, request: Request) -> int:
         """The position of a request's first own key. A server frees those behind the window."""
@@ -140,9 +178,11 @@ class Case:
         if self.selected and not self.is_indexer:
             return self.gathered().kv_bytes
         widths = [self.head_dim] if self.values_in_keys else [self.head_dim, self.v_dim]
-        row = sum(widths) * ELEMENT_BYTES[self.cache_dtype]
-        if self.cache_dtype == "int8":
-            row += len(widths) * _INT8_SCALE_BYTES
+        row = sum(
+            row_elements(name, width) * ELEMENT_BYTES[name]
+            + _SCALE_BYTES * (name in SCALED_FORMATS)
+            for name, width in zip(self.formats, widths, strict=False)
+        )
         return (self.stored_keys + self.sinks) * self.kv_heads * row
 
     @property
@@ -181,11 +221,13 @@ class Case:
         batch = [f"{f'{n} x ' if n > 1 else ''}({q}, {kv})" for n, (q, kv) in runs]
         if len(batch) > 3:
             batch[2:-1] = [f"{len(batch) - 3} more"]
+        stored = describe_pair(*self.formats)
         parts = [
             " + ".join(batch),
             f"{self.q_heads}/{self.kv_heads} heads of {self.head_dim}"
             + (f"/{self.v_dim}" if self.v_dim != self.head_dim else ""),
-            self.dtype + (f" over {self.cache_dtype}" if self.cache_dtype != self.dtype else ""),
+            self.dtype + (f" over {stored}" if stored != self.dtype else ""),
+            self.rotate and "rotated",
             f"{self.layout} pages of {self.page_size}",
             self.window and f"window {self.window}",
             self.sinks and f"{self.sinks} sink rows",
@@ -193,6 +235,10 @@ class Case:
             self.prefix and f"{self.prefix} keys shared",
             self.selected
             and f"{'picks' if self.is_indexer else 'attends to'} {self.selected} keys",
-            self.values != "normal" and f"{self.values} values",
+            f"the layers of {self.model}"
+            if self.values == "layers"
+            else self.values != "normal" and f"{self.values} values",
+            self.skip_mass and f"skip_mass {self.skip_mass:g}",
+            self.products != "exact" and f"{self.products} products",
         ]
         return ", ".join(str(part) for part in parts if part)

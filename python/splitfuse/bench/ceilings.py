@@ -34,7 +34,7 @@ class Ceilings:
     def limits(self, case: Case) -> dict[str, float]:
         """The least seconds that each ceiling allows now. A hot cache need not wait for memory."""
         # The narrowest type sets the promise, and only the widest one has room for 16-bit products.
-        pairs = not {case.dtype, case.cache_dtype}.isdisjoint({"bfloat16", "int8"})
+        pairs = case.is_quantized or "bfloat16" in (case.dtype, case.cache_dtype)
         peaks = {"float32": _peak(pairs=False)}
         if pairs and (rate := _peak(pairs=True)):
             peaks["pairs"] = rate

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+import splitfuse as sf
+
 from .case import Case, Request
 
 # Drawing hundreds of millions of numbers would take longer than the benchmark, so a pool of them
@@ -18,7 +20,6 @@ from .case import Case, Request
 _POOL_LENGTH = 1_000_003
 # With scores spread this widely, a typical weight is e^-88: where float32 turns subnormal.
 _PEAKED_SCORE_DEVIATION = 27
-_INT8_STEP = 1 / 32
 
 
 class Span(NamedTuple):
@@ -52,7 +53,8 @@ class Inputs:
         """The rows of `k` that a request attends to, oldest first."""
         case, request = self.case, span.tokens.start
         if case.is_indexer:
-            products = self.q[request].double() @ self.k[span.keys, 0].double().T
+            keys, _ = self.stored(torch.arange(span.keys.start, span.keys.stop))
+            products = self.q[request].double() @ keys[:, 0].double().T
             scores = self.index_weights[request].double() @ products.relu()
             best = scores.argsort(descending=True, stable=True)[: case.selected]
             return span.keys.start + best.sort().values
@@ -61,6 +63,22 @@ class Inputs:
             return span.keys.start + keys[keys >= 0].sort().values
         own = torch.arange(span.keys.start, span.keys.stop)
         return torch.cat([torch.arange(case.prefix), own])
+
+    def stored(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """These rows of `k` and `v`, as the case's cache holds them."""
+        k, v = self.k[rows], self.v[rows]
+        if not self.case.is_quantized:
+            return k, v
+        cache, slots = empty_cache(self.case, 1, len(rows)), torch.arange(len(rows))
+        cache.write(k, v, slots)
+        keys, values = cache.read(slots)
+        return torch.as_tensor(keys), torch.as_tensor(values)
+
+    def unquantized(self) -> Inputs:
+        """The same numbers, for a cache of the query's type."""
+        if not self.case.is_quantized:
+            return self
+        return replace(self, case=replace(self.case, kv_dtype=None, value_dtype=None))
 
     @property
     def index_weights(self) -> Tensor:
@@ -87,10 +105,25 @@ class Inputs:
         return Inputs(plain, self.q, k, v, k[:0], v[:0])
 
 
+def empty_cache(case: Case, num_pages: int, page_size: int) -> sf.KVCache:
+    return sf.KVCache(
+        num_pages,
+        page_size,
+        case.kv_heads,
+        case.head_dim,
+        case.cache_dtype,
+        value_dim=case.v_dim,
+        values_in_keys=case.values_in_keys,
+        value_dtype=case.value_dtype,
+        rotate=case.rotate,
+        sketch=case.skip_mass > 0,
+    )
+
+
 def make_inputs(case: Case) -> Inputs:
     dtype = getattr(torch, case.dtype)
-    kv_dtype = dtype if case.cache_dtype == "int8" else getattr(torch, case.cache_dtype)
-    if case.values == "captured":
+    kv_dtype = dtype if case.is_quantized else getattr(torch, case.cache_dtype)
+    if case.values in ("captured", "layers"):
         q, k, v = _captured(case)
         q, k, v = q.to(dtype), k.to(kv_dtype), v.to(kv_dtype)
         return Inputs(case, q, k, v, k[:0], v[:0])
@@ -102,8 +135,6 @@ def make_inputs(case: Case) -> Inputs:
 
     def rows(seed: int, dim: int) -> Tensor:
         shape = (case.sinks + case.stored_keys, case.kv_heads, dim)
-        if case.cache_dtype == "int8":
-            return _exact_in_int8(_pool(seed), kv_dtype, *shape)
         return _repeat(_pool(seed).to(kv_dtype), *shape)
 
     k = rows(1, case.head_dim)
@@ -129,23 +160,26 @@ def _repeat(pool: Tensor, *shape: int) -> Tensor:
     return pool.repeat(math.ceil(count / len(pool)))[:count].view(shape)
 
 
-def _exact_in_int8(pool: Tensor, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Rows that lose nothing when quantised, so that the error measured is the kernel's alone."""
-    rows = _repeat(((pool / _INT8_STEP).round().clamp(-127, 127) * _INT8_STEP).to(dtype), *shape)
-    rows[..., 0] = torch.where(rows[..., 0] < 0, -127 * _INT8_STEP, 127 * _INT8_STEP)
-    return rows
-
-
 def _captured(case: Case) -> tuple[Tensor, Tensor, Tensor]:
     """Every request is the start of the same text."""
-    from .models import capture_activations  # Only this path needs Transformers.
+    from .models import capture_layers  # Only this path needs Transformers.
 
-    q, k, v = capture_activations(case.model, max(kv_len for _, kv_len in case.requests))
-    return (
-        torch.cat([q[kv_len - q_len : kv_len] for q_len, kv_len in case.requests]),
-        torch.cat([k[:kv_len] for _, kv_len in case.requests]),
-        torch.cat([v[:kv_len] for _, kv_len in case.requests]),
-    )
+    count, length = len(case.requests), max(kv_len for _, kv_len in case.requests)
+    layers = capture_layers(case.model, length)
+    if case.values == "captured":  # The layer with the largest outliers.
+        layers = [max(layers, key=lambda qkv: float(qkv[0].abs().max() * qkv[1].abs().max()))]
+    found = (layers[0][0].shape[1], *layers[0][1].shape[1:], layers[0][2].shape[2])
+    if found != (wanted := (case.q_heads, case.kv_heads, case.head_dim, case.v_dim)):
+        raise ValueError(
+            f"the query heads, KV heads, key size and value size are {wanted}, but must be those "
+            f"of {case.model}: {found}"
+        )
+    parts = []
+    for index, (q_len, kv_len) in enumerate(case.requests):
+        q, k, v = layers[index * len(layers) // count]
+        parts.append((q[kv_len - q_len : kv_len], k[:kv_len], v[:kv_len]))
+    q, k, v = map(torch.cat, zip(*parts, strict=True))
+    return q, k, v
 
 
 class Pages(NamedTuple):

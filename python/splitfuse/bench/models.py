@@ -67,9 +67,9 @@ def _load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tenso
     return model, reference_text(model, tokenizer, length, room)
 
 
-@functools.cache
-def capture_activations(name: str, length: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Q, K and V as [tokens, heads, dim], from the layer with the largest outliers."""
+@functools.lru_cache(maxsize=2)
+def capture_layers(name: str, length: int) -> list[list[Tensor]]:
+    """Each layer's Q, K and V, as [tokens, heads, dim]."""
     layers = []
 
     def record(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +84,7 @@ def capture_activations(name: str, length: int) -> tuple[Tensor, Tensor, Tensor]
     shape = attention_shape(name)
     if not layers or layers[0][1].shape[1:] != (shape["kv_heads"], shape["head_dim"]):
         raise ValueError(f"{name} does not hand its cached keys to an attention function")
-    q, k, v = max(layers, key=lambda qkv: float(qkv[0].abs().max() * qkv[1].abs().max()))
-    return q, k, v
+    return layers
 
 
 def measure_model(

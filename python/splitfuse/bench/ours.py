@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 import splitfuse as sf
+from splitfuse._formats import FLOAT_FORMATS, SCALED_FORMATS, sketch_shape
 
-from .case import Case
+from .case import Case, row_elements
 from .contender import Call, Run
-from .inputs import Inputs, Pages, random_keys, shuffled_pages
+from .inputs import Inputs, Pages, empty_cache, random_keys, shuffled_pages
 
 
 def prepare(inputs: Inputs, copies: int) -> Run:
@@ -21,6 +22,8 @@ def prepare(inputs: Inputs, copies: int) -> Run:
     options: dict[str, Any] = {}
     if case.sinks:
         options |= {"sink_keys": inputs.sink_k, "sink_values": inputs.sink_v}
+    if case.is_approximate:
+        options |= {"skip_mass": case.skip_mass, "products": case.products}
     out = inputs.q.new_zeros(*inputs.q.shape[:2], case.v_dim)
 
     def step(cache: sf.KVCache, selected: torch.Tensor | None = None) -> Any:
@@ -75,15 +78,7 @@ def _plan(case: Case, pages: Pages) -> tuple[sf.Batch, sf.Plan]:
 def _filled_cache(inputs: Inputs, pages: Pages) -> sf.KVCache:
     case = inputs.case
     if case.layout == "HND":
-        cache = sf.KVCache(
-            pages.num_pages,
-            case.page_size,
-            case.kv_heads,
-            case.head_dim,
-            case.cache_dtype,
-            value_dim=case.v_dim,
-            values_in_keys=case.values_in_keys,
-        )
+        cache = empty_cache(case, pages.num_pages, case.page_size)
     else:
         cache = _tokens_first_cache(case, pages.num_pages)
     cache.write(inputs.k, inputs.v, pages.slots)
@@ -91,13 +86,31 @@ def _filled_cache(inputs: Inputs, pages: Pages) -> sf.KVCache:
 
 
 def _tokens_first_cache(case: Case, num_pages: int) -> sf.KVCache:
-    rows, dtype = (num_pages, case.page_size, case.kv_heads), getattr(torch, case.cache_dtype)
-    keys = torch.zeros(*rows, case.head_dim, dtype=dtype)
-    values = keys[..., : case.v_dim]
+    def rows(dtype: str, channels: int) -> torch.Tensor:
+        shape = (num_pages, case.page_size, case.kv_heads, row_elements(dtype, channels))
+        return torch.zeros(shape, dtype=getattr(torch, dtype if dtype in FLOAT_FORMATS else "int8"))
+
+    def scales(dtype: str) -> torch.Tensor | None:
+        shape = (num_pages, case.kv_heads, case.page_size)
+        return torch.ones(shape) if dtype in SCALED_FORMATS else None
+
+    dtype, value_dtype = case.formats
+    keys, key_scale = rows(dtype, case.head_dim), scales(dtype)
+    values, value_scale = keys[..., : row_elements(dtype, case.v_dim)], key_scale
     if not case.values_in_keys:
-        values = torch.zeros(*rows, case.v_dim, dtype=dtype)
-    if case.cache_dtype != "int8":
-        return sf.KVCache.wrap(keys, values, "NHD")
-    key_scale = torch.ones(num_pages, case.kv_heads, case.page_size)
-    value_scale = key_scale if case.values_in_keys else key_scale.clone()
-    return sf.KVCache.wrap(keys, values, "NHD", key_scale=key_scale, value_scale=value_scale)
+        values, value_scale = rows(value_dtype, case.v_dim), scales(value_dtype)
+    sketch = None
+    if case.skip_mass:
+        shape = sketch_shape(num_pages, case.kv_heads, case.page_size, case.head_dim)
+        sketch = torch.zeros(shape, dtype=torch.uint8)
+    return sf.KVCache.wrap(
+        keys,
+        values,
+        "NHD",
+        key_scale=key_scale,
+        value_scale=value_scale,
+        dtype=dtype,
+        value_dtype=value_dtype,
+        rotate=case.rotate,
+        sketch=sketch,
+    )

@@ -41,8 +41,10 @@ def _evenly(length: int, count: int) -> list[int]:
 
 def _attend(inputs: Inputs, span: Span, tokens: Tensor, heads: slice, kv_head: int) -> Tensor:
     case, rows = inputs.case, inputs.key_rows(span)
-    k = torch.cat([inputs.sink_k[:, kv_head], inputs.k[rows, kv_head]]).double()
-    v = torch.cat([inputs.sink_v[:, kv_head], inputs.v[rows, kv_head]]).double()
+    k, v = (
+        torch.cat([sinks[:, kv_head].double(), cached[:, kv_head].double()])
+        for sinks, cached in zip((inputs.sink_k, inputs.sink_v), inputs.stored(rows), strict=True)
+    )
     scores = inputs.q[tokens, heads].double() @ k.T / math.sqrt(case.head_dim)
 
     # Both are counted back from the end of the request.

@@ -9,6 +9,8 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 
+from splitfuse._formats import describe_pair
+
 from . import ours
 from .case import ELEMENT_BYTES, Case
 from .ceilings import Ceilings
@@ -36,17 +38,26 @@ class _Problem:
 
     def __init__(self, case: Case, method: Method) -> None:
         self.case, self.inputs = case, make_inputs(case)
-        self.reference = Reference(self.inputs)
         self.copies = 1
         if case.cold:
             self.copies = min(math.ceil(method.rotation_bytes / case.kv_bytes), _MAX_COPIES)
 
     @functools.cached_property
     def peer_inputs(self) -> Inputs:
-        return self.inputs.simplified()
+        return self.inputs.unquantized().simplified()
+
+    @functools.cached_property
+    def _reference(self) -> Reference:
+        return Reference(self.inputs)
+
+    @functools.cached_property
+    def _plain_reference(self) -> Reference:
+        return Reference(self.inputs.unquantized())
 
     def enter(self, form: Form, inputs: Inputs, name: str = "") -> Entrant:
-        run, reference = form(inputs, self.copies), self.reference
+        """A quantised cache is checked against the values that it stores."""
+        run = form(inputs, self.copies)
+        reference = self._reference if inputs.case.is_quantized else self._plain_reference
         return Entrant(run.calls, lambda returned: reference.error(run.output(returned)), name)
 
 
@@ -110,8 +121,9 @@ class Runner:
         return result, us, peers
 
     def _at_its_best(self, peer: Peer, problem: _Problem, probe: _Problem) -> Entrant:
-        if problem.case.cache_dtype == "int8":
-            raise RefusedError("has no int8 cache")
+        case = problem.case
+        if case.is_quantized and not case.is_approximate:  # That is compared with exact attention.
+            raise RefusedError(f"has no {describe_pair(*case.formats)} cache")
         forms = peer.forms(problem.peer_inputs.case)
         best, least, faults = None, math.inf, []
         for name, form in forms.items():
@@ -159,7 +171,8 @@ class Runner:
                     break
                 peers = _still_in_the_running(peers)
             self._progress(f"round {index + 1}")
-            if self._ceilings is not None and case.call != "plan":
+            # An approximation does less than the work that the limit counts.
+            if self._ceilings is not None and case.call != "plan" and not case.is_approximate:
                 limits.append(self._ceilings.limits(case))
             # Nobody always follows the same rival.
             for entrant in [*own, *peers][:: -1 if index % 2 else 1]:

@@ -12,6 +12,7 @@ from .targets import OverBaseline, OverPeer, ShareOfLimit, Target
 
 #: Times a whole model, not one call, and so runs only when it is named.
 MODEL = "model"
+_SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,15 @@ def _standard() -> Iterable[Workload]:
         scales = OverBaseline(1.5, "one thread", (replace(case, single_thread=True),))
         yield Workload(f"decode-long/{q_heads}q{kv_heads}kv", case, (twice, scales))
 
-    for length in (2048, 8192):
-        yield Workload(f"prefill/{length}", Case(requests(1, length, length)), (twice,))
-    for length in (2048, 8192):
-        case = Case(requests(1, length, length), dtype="float32")
-        yield Workload(f"prefill/{length}-float32", case, (OverPeer(1.25),))
+    prefills = {str(length): Case(requests(1, length, length)) for length in (2048, 8192)}
+    for name, case in prefills.items():
+        yield Workload(f"prefill/{name}", case, (twice,))
+    for name, case in prefills.items():
+        yield Workload(f"prefill/{name}-float32", replace(case, dtype="float32"), (OverPeer(1.25),))
 
-    yield Workload("chunk/512", Case(requests(1, 512, 16384)), (twice,))
-    yield Workload("chunk/4096", Case(requests(1, 4096, 32768), 14, 2), (twice,))
+    chunks = {512: Case(requests(1, 512, 16384)), 4096: Case(requests(1, 4096, 32768), 14, 2)}
+    for size, case in chunks.items():
+        yield Workload(f"chunk/{size}", case, (twice,))
 
     chunk = requests(1, 512, 4096)
     decodes = tuple(Request(1, 100 + 7900 * index // 30) for index in range(31))
@@ -52,8 +54,16 @@ def _standard() -> Iterable[Workload]:
 
     yield Workload("verify", Case(requests(16, 4, 4096)), (twice, ShareOfLimit(0.6)))
 
-    wide = OverBaseline(1.4, "a bfloat16 cache", (decode,))
-    yield Workload("int8", replace(decode, kv_dtype="int8"), (wide,))
+    quantized: dict[str, tuple[float, dict[str, Any]]] = {
+        "int8/plain": (1.7, {"kv_dtype": "int8"}),
+        "int8/rotated": (1.7, {"kv_dtype": "int8", "rotate": True}),
+        "fp8": (1.5, {"kv_dtype": "float8_e4m3fn"}),
+        "int4/values": (2, {"kv_dtype": "int8", "value_dtype": "int4"}),
+        "int4/both": (2.5, {"kv_dtype": "int4"}),
+    }
+    for name, (ratio, storage) in quantized.items():
+        wide = OverBaseline(ratio, "a bfloat16 cache", (decode,))
+        yield Workload(name, replace(decode, **storage), (wide,))
 
     sinks = Case(requests(16, 1, 32768), 64, 4, 192, 128, window=129, sinks=128)
     short = OverBaseline(1 / 1.1, "1024 keys", (replace(sinks, requests=requests(16, 1, 1024)),))
@@ -69,6 +79,19 @@ def _standard() -> Iterable[Workload]:
     indexer = replace(sparse, q_heads=64, head_dim=128, value_dim=None, call="select_keys")
     yield Workload("selected/indexer", indexer, (ShareOfLimit(0.7),), with_peers=False)
 
+    def over_exact(name: str, ratio: float, case: Case, **options: Any) -> Workload:
+        exact = OverBaseline(ratio, "exact attention", (case,))
+        return Workload(name, replace(case, **options), (exact,), with_peers=False)
+
+    layers = Case(requests(30, 1, 8000), 9, 3, 64, values="layers", model=_SMOLLM)
+    yield over_exact("skip/model", 2, layers, skip_mass=0.02)
+    narrow = replace(layers, skip_mass=0.02, kv_dtype="int8", rotate=True)
+    yield Workload("skip/model-int8", narrow, (OverPeer(5),))
+    yield over_exact("skip/random", 1 / 1.15, decode, skip_mass=0.02)
+
+    for name, case in (prefills | {f"chunk{size}": case for size, case in chunks.items()}).items():
+        yield over_exact(f"prefill-int8/{name}", 1.5, case, products="int8")
+
     prefix = Case(requests(32, 1, 8448), prefix=8192)
     reuse = OverBaseline(1.8, "no reuse", (prefix,))
     yield Workload("prefix", replace(prefix, share_prefixes=True), (reuse,))
@@ -78,6 +101,8 @@ def _standard() -> Iterable[Workload]:
 
 
 STANDARD = tuple(_standard())
+#: The others load a model, and so run only when they are named.
+DEFAULT = tuple(each for each in STANDARD if not each.case.model)
 
 
 def select(names: Iterable[str]) -> list[Workload]:

@@ -48,7 +48,7 @@ def bench(
         list[str] | None,
         Argument(
             metavar="[WORKLOAD]...",
-            help="Such as decode or prefill/2048. By default, all but model and formats.",
+            help="Such as decode or prefill/2048. By default, all that load no model.",
         ),
     ] = None,
     *,
@@ -183,6 +183,8 @@ def bench(
     names = names or []
     chosen = _choose(names, sweep or [], requests, model, shape, seed)
     if list_workloads:
+        if not (names or sweep or requests or model or shape):
+            chosen = list(workloads.STANDARD)
         for each in chosen:
             targets = "; ".join(target.describe() for target in each.targets) or "none"
             print(f"{each.name}\n    {each.case.describe()}\n    target: {targets}")
@@ -197,7 +199,8 @@ def bench(
         raise ValueError("--chart compares with peers, but none would run")
 
     with exit_at_once_on_interrupt():
-        require("bench", "torch", *(["transformers"] if MODEL in names else []))
+        loads_model = MODEL in names or any(each.case.model for each in chosen)
+        require("bench", "torch", *(["transformers"] if loads_model else []))
         from splitfuse.bench.session import Agenda, Session
         from splitfuse.bench.timing import Method
 
@@ -291,9 +294,13 @@ def _choose(
         chosen.append(Workload("custom", Case(workloads.parse_requests(requests))))
     if not (chosen or names or sweep):
         reshaped = shape or model
-        chosen = workloads.select(_RESHAPED_BY_DEFAULT) if reshaped else list(workloads.STANDARD)
+        chosen = workloads.select(_RESHAPED_BY_DEFAULT) if reshaped else list(workloads.DEFAULT)
     if model and chosen:
         shape = _model_shape(model) | shape
+        chosen = [
+            workloads.reshape(each, {"model": model}) if each.case.model else each
+            for each in chosen
+        ]
     elif model and MODEL not in names and Sweep.VALUES not in sweep:
         raise ValueError("--model does not apply to the cliff and scaling sweeps")
     chosen = [workloads.reshape(each, shape) for each in chosen]

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+import splitfuse as sf
 from oracle import attend
 from splitfuse import _core
 from splitfuse.bench import ours, sweeps, workloads
 from splitfuse.bench.case import Case, requests
 from splitfuse.bench.ceilings import Ceilings
 from splitfuse.bench.contender import RefusedError, Run
-from splitfuse.bench.inputs import make_inputs, spans
+from splitfuse.bench.inputs import empty_cache, make_inputs, spans
 from splitfuse.bench.peers import PEERS, load_peers
 from splitfuse.bench.reference import Reference
 from splitfuse.bench.runner import Runner
@@ -31,6 +32,11 @@ CASES = {
     "prefix": Case(requests(3, 1, 150), 4, 2, 64, prefix=128, share_prefixes=True),
     "int8": Case(requests(2, 1, 150), 4, 2, 64, kv_dtype="int8"),
     "int8-nhd": Case(requests(2, 1, 150), 4, 2, 64, kv_dtype="int8", layout="NHD"),
+    "rotated": Case(requests(2, 1, 150), 4, 2, 64, kv_dtype="int4", rotate=True),
+    "fp8-nhd": Case(requests(2, 1, 150), 4, 2, 64, kv_dtype="float8_e4m3fn", layout="NHD"),
+    "pair-nhd": Case(
+        requests(2, 1, 150), 4, 2, 64, kv_dtype="q8_0", value_dtype="int4", layout="NHD"
+    ),
     "peaked": Case(requests(2, 8, 150), 4, 2, 64, values="peaked", call="attention"),
 }
 
@@ -43,7 +49,7 @@ def test_the_reference_and_splitfuse_agree_with_the_oracle(name):
     outs = []
     for span in spans(case):
         q, rows = inputs.q[span.tokens], inputs.key_rows(span)
-        outs.append(attend(q, inputs.k[rows], inputs.v[rows], window=case.window, **sinks)[0])
+        outs.append(attend(q, *inputs.stored(rows), window=case.window, **sinks)[0])
     expected = torch.cat([torch.as_tensor(out) for out in outs])
     reference = Reference(inputs)
     assert reference.error(expected) < 1e-12
@@ -56,13 +62,32 @@ def test_the_reference_and_splitfuse_agree_with_the_oracle(name):
     assert reference.error(expected) == math.inf
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_the_bytes_to_read_are_those_of_the_cache(name):
+    case = replace(CASES[name], requests=requests(1, 1, 16), sinks=0, prefix=0)
+    assert case.kv_bytes == empty_cache(case, 1, 16).num_bytes
+
+
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_an_approximation_reaches_the_library(layout):
+    def run(case):
+        sf.reset_stats()
+        ours.prepare(make_inputs(case), copies=1).calls[0]()
+        return sf.stats()
+
+    decode = Case(requests(1, 1, 2500), 2, 1, 64, layout=layout, values="peaked")
+    assert run(replace(decode, skip_mass=0.02)) != run(decode)
+    prefill = Case(requests(1, 128, 600), 2, 1, 64, layout=layout)
+    assert run(replace(prefill, products="int8")) != run(prefill)
+
+
 @pytest.mark.parametrize("name", PEERS)
 def test_every_form_of_a_peer_is_right(name):
     peers, missing = load_peers([name])
     if missing:
         pytest.skip(missing[name])
     checked = 0
-    for case in (each for each in CASES.values() if each.cache_dtype != "int8"):
+    for case in (each for each in CASES.values() if not each.is_quantized):
         inputs = make_inputs(case)
         plain = inputs.simplified()
         try:
