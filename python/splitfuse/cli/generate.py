@@ -54,6 +54,10 @@ def generate(
         CacheType | None,
         Option(metavar="TYPE", help="The cache's values alone.", show_default="as --kv-dtype"),
     ] = None,
+    approximate: Annotated[
+        bool,
+        Option("--approximate", help="Go faster: skip the lightest keys, and prefill in int8."),
+    ] = False,
     cache: Annotated[
         Path | None,
         Option(metavar="FILE", help="Reuse the prompt that this file holds, and save this one."),
@@ -96,9 +100,10 @@ def generate(
     key_format = (kv_dtype or dtype).value
     value_format = (value_dtype or kv_dtype or dtype).value
     if (num_ranks := count_ranks(ranks)) > 1:
-        if compare or cache:
-            option = "--compare" if compare else "--cache"
-            raise ValueError(f"{option} needs a single rank, but there are {num_ranks}")
+        alone = {"--compare": compare, "--cache": cache, "--approximate": approximate}
+        for option, value in alone.items():
+            if value:
+                raise ValueError(f"{option} needs a single rank, but there are {num_ranks}")
         generate_on_ranks(
             num_ranks,
             text=read_prompt(prompt, file, encoding, raw=not chat) if has_prompt() else None,
@@ -133,6 +138,7 @@ def generate(
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
+        approximate=approximate,
     )
     if compare:
         generation.compare(task, terminal)

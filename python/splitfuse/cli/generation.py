@@ -27,11 +27,20 @@ class Task:
     temperature: float = 0.0
     seed: int = 0
     value_dtype: str | None = None
+    approximate: bool = False
 
     @property
     def formats(self) -> tuple[str, str]:
         """Those of keys and values."""
         return self.kv_dtype, self.value_dtype or self.kv_dtype
+
+    def new_cache(self) -> PagedCache:
+        return PagedCache(
+            self.model.config,
+            self.kv_dtype,
+            value_dtype=self.value_dtype,
+            approximate=self.approximate,
+        )
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,7 @@ def run(task: Task, terminal: Terminal, *, stock: bool = False, **options: Any) 
     """Generates once. `options` go to `time_generation`."""
     _announce(task, terminal, task.prompt_ids.shape[1], stock=stock)
     if not stock and CACHE_KEYWORD not in options:
-        cache = PagedCache(task.model.config, task.kv_dtype, value_dtype=task.value_dtype)
-        options[CACHE_KEYWORD] = cache
+        options[CACHE_KEYWORD] = task.new_cache()
     result = _answer(task, terminal, stock=stock, **options)
     terminal.note(_speeds(result))
     return result
@@ -63,7 +71,7 @@ def run(task: Task, terminal: Terminal, *, stock: bool = False, **options: Any) 
 
 def run_with_file(task: Task, terminal: Terminal, path: Path) -> None:
     """Computes only the part of the prompt that the file lacks, and saves it before the answer."""
-    saved = SavedPrompt(path, task.model, task.formats, terminal.note)
+    saved = SavedPrompt(path, task.model, task.new_cache(), task.formats, terminal.note)
     tokens = task.prompt_ids[0, :-1].tolist()
     num_reused = saved.resume(tokens)
     num_new = len(tokens) + 1 - num_reused
@@ -83,6 +91,8 @@ def run_with_file(task: Task, terminal: Terminal, path: Path) -> None:
 
 def _announce(task: Task, terminal: Terminal, num_tokens: int, *, stock: bool = False) -> None:
     name = "Stock attention" if stock else f"splitfuse, {describe_pair(*task.formats)} cache"
+    if task.approximate and not stock:
+        name += ", approximate"
     terminal.note(f"\n{name}: reading {num_tokens:,} prompt tokens")
 
 

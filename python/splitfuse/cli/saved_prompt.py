@@ -25,6 +25,7 @@ class SavedPrompt:
         self,
         path: Path,
         model: PreTrainedModel,
+        empty_cache: PagedCache,
         formats: tuple[str, str],
         note: Callable[[str], None],
     ) -> None:
@@ -32,7 +33,7 @@ class SavedPrompt:
         self._origin = {"weights": _fingerprint(model), "formats": describe_pair(*formats)}
         self._tokens: list[int] = []  # Those in the file.
         self._num_shared = 0
-        self.cache = PagedCache(model.config, formats[0], value_dtype=formats[1])
+        self.cache = empty_cache
 
     def resume(self, tokens: list[int]) -> int:
         """Puts into `cache` as many of the first `tokens` as the file has. Returns their number."""
@@ -86,6 +87,11 @@ class SavedPrompt:
             raise ValueError(
                 f"{path} holds a cache of {found['formats']}, not {self._origin['formats']}; "
                 "give the --kv-dtype and --value-dtype that it was made with, or name another file"
+            )
+        if saved.approximate != self.cache.approximate:
+            raise ValueError(
+                f"{path} was made {'with' if saved.approximate else 'without'} --approximate; "
+                "do the same, or name another file"
             )
 
 

@@ -66,6 +66,10 @@ def attend(
     step = None
     if stored:
         cache, step = stored.cache, stored.step
+        if stored.approximations:
+            options = options | stored.approximations
+            if choice is not None:  # The model has already left out the light keys.
+                options["skip_mass"] = 0.0
     else:
         cache = sf.KVCache.wrap(*of_one_type(rows(key), rows(value)))
     kind = (step, num_q_heads, key.shape, value.shape)

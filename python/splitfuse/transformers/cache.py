@@ -36,7 +36,10 @@ class PagedCache(DynamicCache):
         value_dtype: The format of the values, by default that of the keys.
         rotate: Whether to spread outliers over all channels. By default, if a format is quantised.
         key_center: What to subtract from keys before they are stored. "auto" finds the large biases
-            of quantised keys. Otherwise None, or [kv_heads, head_dim] or None for each layer.
+            of keys that are quantised or skipped. Otherwise None, or [kv_heads, head_dim] or None
+            for each layer.
+        approximate: Whether attention may trade a little accuracy for speed: a decode skips keys
+            that hold about 2% of the weight, and a prefill multiplies in int8.
         page_size: Tokens in a page. Beams share whole pages.
         max_rollback: Tokens that `crop` can always take back from a layer with a sliding window,
             whose older pages are reused.
@@ -56,12 +59,13 @@ class PagedCache(DynamicCache):
         value_dtype: torch.dtype | str | None = None,
         rotate: bool | None = None,
         key_center: KeyCenters = "auto",
+        approximate: bool = False,
         page_size: int = 128,
         max_rollback: int = 256,
         offloading: bool = False,
     ) -> None:
         self._model_shape = shape_of(config)
-        storage = Storage.chosen(dtype, value_dtype, rotate, key_center)
+        storage = Storage.chosen(dtype, value_dtype, rotate, key_center, approximate)
         if offloading:
             raise ValueError("offloading is True, but PagedCache always stays on the CPU")
 
@@ -79,6 +83,12 @@ class PagedCache(DynamicCache):
                 )
         # Some models have more layers of attention than their configuration lists.
         self.layer_class_to_replicate = partial(PagedLayer, empty_table(None), storage)
+
+    @property
+    def approximate(self) -> bool:
+        """The argument of that name, which copies and files keep."""
+        _, storage = self.layer_class_to_replicate.args
+        return bool(storage.approximations(has_sketch=True))
 
     def update(
         self,

@@ -1,6 +1,7 @@
 """The layers of `PagedCache`. Each behaves like the stock layer that it replaces."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from weakref import WeakSet
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from splitfuse._formats import FLOAT_FORMATS, SKETCH_BLOCK
 from splitfuse.transformers import centers
 from splitfuse.transformers.deferred import resolve
 from splitfuse.transformers.page_table import PageTable, Step
@@ -17,6 +19,8 @@ from splitfuse.transformers.storage import Storage
 from splitfuse.transformers.tensors import by_token, of_one_type
 
 _KEYS, _VALUES = 0, 1
+# The library skips nothing among fewer keys.
+_FEWEST_KEYS_TO_SKIP = 2048
 # The attributes of a `PagedLayer` itself. Any other belongs to the stock layer that it replaces.
 _OURS = {"_empty_table", "storage", "table", "pages", "is_initialized", "_num_forgotten", "_lent"}
 _OURS |= {"_shown", "dtype", "_value_type", "device", "_value_dim"}
@@ -97,10 +101,26 @@ class PagedLayer(DynamicLayer):
         PagedLayer.lazy_initialization(self, keys, values)
         shape = (1, keys.shape[1], self.table.page_size, keys.shape[3])
         self._value_dim = values.shape[3]
-        return Pages.allocate(shape, self._value_dim, self.storage, keys.dtype)
+        sketch = self._takes_sketch(keys.shape[3])
+        return Pages.allocate(shape, self._value_dim, self.storage, keys.dtype, sketch=sketch)
+
+    def _takes_sketch(self, head_dim: int) -> bool:
+        window = self.table.window
+        if not self.storage.skip_mass or (window is not None and window < _FEWEST_KEYS_TO_SKIP):
+            return False
+        if head_dim % SKETCH_BLOCK != 0:
+            warnings.warn(
+                f"approximate is True, but the model's keys have size {head_dim}, and skipping "
+                f"them needs a multiple of {SKETCH_BLOCK}; decoding stays exact",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return head_dim % SKETCH_BLOCK == 0
 
     def _with_reviewed_center(self, pages: Pages, new_keys: torch.Tensor) -> Pages:
         table, start = self.table, self.get_seq_length()
+        if pages.encoding.dtype in FLOAT_FORMATS and not pages.has_sketch:
+            return pages
         if not centers.is_review_due(start, start + new_keys.shape[2], table.window):
             return pages
         visible, new = table.visible.slots(table.page_size), resolve(new_keys).transpose(1, 2)
@@ -112,7 +132,8 @@ class PagedLayer(DynamicLayer):
     def _stand_ins(
         self, pages: Pages, step: Step, key_type: torch.dtype, value_type: torch.dtype
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        stored = Stored(pages.cache, step, self._num_forgotten + step.end)
+        approximations = self.storage.approximations(pages.has_sketch)
+        stored = Stored(pages.cache, step, self._num_forgotten + step.end, approximations)
         self._lent.add(stored)
         shape = (len(step.page_table), pages.num_heads, step.end - step.first_slot)
         return (

@@ -1,4 +1,4 @@
-"""Chooses what to subtract from a layer's keys before they are quantised.
+"""Chooses what to subtract from a layer's keys before they are quantised, or sketched.
 
 A bias in the hundreds, as Qwen2 has in a few channels, takes up all the levels of a small format.
 But a centre is not free: the first token's key is nearly zero in many models, every query attends
@@ -15,6 +15,7 @@ import warnings
 import numpy as np
 import torch
 
+from splitfuse._formats import QUANTIZED_FORMATS
 from splitfuse.transformers.pages import Pages
 
 # The tokens of each row that a review looks at.
@@ -64,7 +65,8 @@ def review(pages: Pages, slots: np.ndarray, new: torch.Tensor) -> torch.Tensor |
     gains = cost > max(price, _WORTHWHILE) * _squares(later, candidate).mean(0)
     has_lapsed = before.any(1) & (cost > _squares(later, 0).mean(0))
     center = torch.where((gains | has_lapsed)[:, None], candidate, before)
-    _warn_of_outliers(keys - center)
+    if pages.encoding.dtype in QUANTIZED_FORMATS:  # A poor sketch only skips nothing.
+        _warn_of_outliers(keys - center)
     if torch.equal(center, before):
         return current
     return center if center.any() else None

@@ -1,5 +1,6 @@
 """One layer's memory in a `PagedCache`, and the tensors that stand in for its content."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,12 +8,14 @@ import torch
 
 import splitfuse as sf
 from splitfuse._core import block_size
-from splitfuse._formats import FLOAT_FORMATS, SCALED_FORMATS
+from splitfuse._formats import FLOAT_FORMATS, SCALED_FORMATS, SKETCH_BLOCK, sketch_shape
 from splitfuse.transformers.deferred import Deferred, resolve
 from splitfuse.transformers.page_table import Step
 from splitfuse.transformers.storage import Storage
 
 _SLOTS_AT_A_TIME = 4096
+_SKETCH = "sketch"
+_Index = tuple[Any, ...]
 
 
 class Encoding(NamedTuple):
@@ -33,17 +36,24 @@ class Pages:
         self.cache = cache = sf.KVCache.wrap(**arrays, **encoding._asdict())
         self.encoding = encoding._replace(dtype=cache.dtype, value_dtype=cache.value_dtype)
         self.num_pages, self.num_heads = cache.num_pages, cache.num_kv_heads
-        self.head_dim = cache.head_dim
+        self.head_dim, self.has_sketch = cache.head_dim, _SKETCH in arrays
 
     @staticmethod
     def allocate(
-        shape: tuple[int, int, int, int], value_dim: int, storage: Storage, key_type: torch.dtype
+        shape: tuple[int, int, int, int],
+        value_dim: int,
+        storage: Storage,
+        key_type: torch.dtype,
+        *,
+        sketch: bool = False,
     ) -> "Pages":
         """`shape` is that of the keys: [pages, heads, page_size, head_dim]."""
         dtype, value_dtype = storage.formats(key_type)
         if value_dim == 0:  # A layer of latents may have no values, but pages always do.
             value_dim, value_dtype = 1, "float32"
         arrays = _rows("key", shape, dtype) | _rows("value", (*shape[:3], value_dim), value_dtype)
+        if sketch:
+            arrays[_SKETCH] = _empty(sketch_shape(*shape), torch.uint8)
         return Pages(arrays, Encoding(dtype, value_dtype, storage.rotate, storage.key_center))
 
     def grown(self, num_pages: int) -> "Pages":
@@ -71,14 +81,17 @@ class Pages:
             pages.cache.write(*self.cache.read(some), some)
         used = torch.from_numpy(np.unique(slots // self.cache.page_size))
         for name, old in self.arrays.items():
-            for head in unmoved if name.startswith("key") else range(self.num_heads):
+            for head in range(self.num_heads) if name.startswith("value") else unmoved:
                 pages.arrays[name][used, head] = old[used, head]
         return pages
 
     def export(self, step: Step) -> dict[str, torch.Tensor]:
         """The step's tokens just as they are stored: [rows, tokens, heads, ...] of each array."""
         pages, places = _places(step, self.cache.page_size)
-        return {name: _Tokens.of(array, pages, places) for name, array in self.arrays.items()}
+        return {
+            name: _Tokens.of(*_token_index(name, array, pages, places))
+            for name, array in self.arrays.items()
+        }
 
     @staticmethod
     def holding(
@@ -93,8 +106,14 @@ class Pages:
         arrays = {}
         for name, tokens in exported.items():
             _, _, num_heads, *channels = tokens.shape
-            arrays[name] = _empty((num_pages, num_heads, page_size, *channels), tokens.dtype)
-            arrays[name][pages, :, places] = resolve(tokens)
+            if name == _SKETCH:
+                head_dim = 8 * (channels[0] - 1)  # A word has eight channels, or else the scale.
+                shape = sketch_shape(num_pages, num_heads, page_size, head_dim)
+                arrays[name] = _empty(shape, torch.uint8)
+            else:
+                arrays[name] = _empty((num_pages, num_heads, page_size, *channels), tokens.dtype)
+            view, index = _token_index(name, arrays[name], pages, places)
+            view[index] = resolve(tokens)
         return Pages(arrays, encoding)
 
     def _blank_arrays(self, num_pages: int) -> dict[str, torch.Tensor]:
@@ -107,17 +126,30 @@ class Pages:
 class _Tokens(Deferred):
     """Copied out only when their turn comes, so that saving a cache does not double its memory."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, *source: torch.Tensor) -> None:
-        self._source = source
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, array: torch.Tensor, index: _Index
+    ) -> None:
+        self._array, self._index = array, index
 
     @staticmethod
-    def of(array: torch.Tensor, pages: torch.Tensor, places: torch.Tensor) -> "_Tokens":
-        shape = (*pages.shape, array.shape[1], *array.shape[3:])
-        return _Tokens(shape, array.dtype, array, pages, places)
+    def of(array: torch.Tensor, index: _Index) -> "_Tokens":
+        shape = (*index[0].shape, array.shape[1], *array.shape[len(index) :])
+        return _Tokens(shape, array.dtype, array, index)
 
     def compute(self) -> torch.Tensor:
-        array, pages, places = self._source
-        return array[pages, :, places]
+        return self._array[self._index]
+
+
+def _token_index(
+    name: str, array: torch.Tensor, pages: torch.Tensor, places: torch.Tensor
+) -> tuple[torch.Tensor, _Index]:
+    """A view of an array, and the index that takes [rows, tokens, heads, ...] from it."""
+    if name != _SKETCH:
+        return array, (pages, slice(None), places)
+    # A block of the sketch holds the first word of each of its keys, then the second, and so on.
+    words = array.view(torch.int32)
+    blocks = words.view(*words.shape[:2], -1, words.shape[3], SKETCH_BLOCK).transpose(3, 4)
+    return blocks, (pages, slice(None), places // SKETCH_BLOCK, places % SKETCH_BLOCK)
 
 
 def _rows(side: str, shape: tuple[int, ...], dtype: str) -> dict[str, torch.Tensor]:
@@ -147,13 +179,24 @@ def _places(step: Step, page_size: int) -> tuple[torch.Tensor, torch.Tensor]:
 class Stored:
     """Where a layer's keys and values are in one step. `length` counts all the layer's tokens."""
 
-    __slots__ = ("__weakref__", "cache", "length", "step")
+    __slots__ = ("__weakref__", "approximations", "cache", "length", "step")
 
-    def __init__(self, cache: sf.KVCache, step: Step, length: int) -> None:
+    def __init__(
+        self, cache: sf.KVCache, step: Step, length: int, approximations: dict[str, Any]
+    ) -> None:
         self.cache, self.step, self.length = cache, step, length
+        self.approximations = approximations
 
     def gather(self, side: int, dtype: torch.dtype) -> torch.Tensor:
         """Copies out the keys (side 0) or the values (side 1), as [batch, heads, tokens, dim]."""
+        if self.approximations and side == 0 and self.step.start < self.step.end:
+            warnings.warn(
+                "approximate is True, but a layer's keys are copied out of their pages, so its "
+                "attention stays exact; the model changes its cached keys, or its "
+                'attn_implementation is not "splitfuse"',
+                RuntimeWarning,
+                stacklevel=1,
+            )
         slots = self.step.slots(self.cache.page_size)
         states = self.cache.read(torch.from_numpy(slots.ravel()), dtype=dtype)[side]
         return torch.as_tensor(states).unflatten(0, slots.shape).transpose(1, 2).contiguous()

@@ -10,6 +10,9 @@ from splitfuse._formats import QUANTIZED_FORMATS, format_name
 
 KeyCenters: TypeAlias = Literal["auto"] | torch.Tensor | Sequence[Any] | None
 
+#: What `approximate=True` lets a decode skip.
+SKIP_MASS = 0.02
+
 
 @dataclass(frozen=True, eq=False)
 class Storage:
@@ -20,13 +23,23 @@ class Storage:
     rotate: bool = False
     chooses_center: bool = False
     key_center: torch.Tensor | None = None  # One layer's, if the caller gave it.
+    skip_mass: float = 0.0  # Both are those of `Plan.run`.
+    products: str = "exact"
 
     @staticmethod
-    def chosen(dtype: Any, value_dtype: Any, rotate: bool | None, key_center: Any) -> "Storage":
+    def chosen(
+        dtype: Any,
+        value_dtype: Any,
+        rotate: bool | None,
+        key_center: Any,
+        approximate: bool = False,
+    ) -> "Storage":
         """Checks a caller's arguments, and fills in what they leave open."""
         names = format_name("dtype", dtype), format_name("value_dtype", value_dtype)
         if not isinstance(rotate, bool | None):
             raise TypeError(f"rotate is {rotate!r}, but must be True, False or None")
+        if not isinstance(approximate, bool):
+            raise TypeError(f"approximate is {approximate!r}, but must be True or False")
         is_auto = isinstance(key_center, str) and key_center == "auto"
         if not is_auto and key_center is not None and not _is_list(key_center):
             raise ValueError(
@@ -34,6 +47,8 @@ class Storage:
             )
         if rotate is None:
             rotate = any(name in QUANTIZED_FORMATS for name in names)
+        if approximate:  # The sketch is quantised, whatever the keys are.
+            return Storage(*names, rotate, is_auto, skip_mass=SKIP_MASS, products="int8")
         return Storage(*names, rotate, is_auto and names[0] in QUANTIZED_FORMATS)
 
     @staticmethod
@@ -53,6 +68,11 @@ class Storage:
             self if center is None else replace(self, key_center=_float_copy(center))
             for center in key_center
         ]
+
+    def approximations(self, has_sketch: bool) -> dict[str, Any]:
+        """The keywords of `Plan.run`. An exact layer has none."""
+        options: dict[str, Any] = {} if self.products == "exact" else {"products": self.products}
+        return options | {"skip_mass": self.skip_mass} if self.skip_mass and has_sketch else options
 
     def formats(self, key_type: torch.dtype) -> tuple[str, str]:
         """Those of keys and values, for a model whose keys have this type."""

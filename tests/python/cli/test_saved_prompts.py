@@ -124,3 +124,13 @@ def test_a_full_disk_still_gives_the_answer(generate, path, monkeypatch):
     message, out, _ = generate(TEXT, "--cache", path)
     assert message.endswith("prompt.kv: No space left on device")
     assert out == generate(TEXT)[1]
+
+
+def test_approximate_is_kept_in_the_file_and_needs_one_rank(generate, path):
+    status, out, err = generate(TEXT, "--approximate", "--cache", path)
+    assert (status, out) == generate(TEXT, "--approximate")[:2]
+    assert "float32 cache, approximate" in err
+    assert PagedCache.load(path).layers[0].pages.cache.has_sketch
+    assert "Reusing 9" in generate(TEXT, "--approximate", "--cache", path)[2]
+    assert "was made with --approximate" in generate(TEXT, "--cache", path)[0]
+    assert "--approximate needs a single rank" in generate(TEXT, "--approximate", "--ranks", 2)[0]
