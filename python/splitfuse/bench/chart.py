@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
 
 from .results import OURS, Report, Result, Spread, Timing
 
@@ -24,6 +23,7 @@ _PEER_MARKS = (
     ("v", "#424a53"),
 )
 _MAX_ROWS = 24
+_TIMES = "{x:g}\N{MULTIPLICATION SIGN}"
 _STYLE = {"font.size": 9, "text.color": _INK, "svg.fonttype": "none", "svg.hashsalt": OURS}
 
 
@@ -71,7 +71,7 @@ def _draw_ours(axes: Axes, rows: list[tuple[Result, Spread]]) -> None:
     axes.set_xlim(0, 1.11 * max(1, *(speedup.high for _, speedup in rows)))
 
 
-def label(axes: Axes, text: str, at: tuple[float, int], coordinates: Any, **style: Any) -> None:
+def label(axes: Axes, text: str, at: tuple[float, float], coordinates: Any, **style: Any) -> None:
     axes.annotate(text, at, (7, 0), coordinates, "offset points", va="center", **style)
 
 
@@ -91,13 +91,25 @@ def _relative_speed(result: Result, speedup: Spread, peer: Timing) -> float:
 
 def _draw_frame(axes: Axes, names: list[str]) -> None:
     draw_rows(axes, names)
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{x:g}\N{MULTIPLICATION SIGN}"))
+    axes.xaxis.set_major_formatter(_TIMES)
     axes.axvline(1, color=_FAINT, linewidth=0.8, zorder=1)
+
+
+def draw_ratio_axis(axes: Axes) -> None:
+    """For points whose height is a ratio."""
+    axes.yaxis.set_major_formatter(_TIMES)
+    axes.axhline(1, color=_FAINT, linewidth=0.8, zorder=1)
+    axes.minorticks_off()
+    _draw_grid(axes, "both")
 
 
 def draw_rows(axes: Axes, names: list[str]) -> None:
     axes.set_yticks(range(len(names)), names)
     axes.set_ylim(len(names) - 0.4, -0.6)
+    _draw_grid(axes, "x")
+
+
+def _draw_grid(axes: Axes, axis: Literal["x", "both"]) -> None:
     axes.tick_params(length=0, labelcolor=_INK)
-    axes.grid(axis="x", color="#e6e9ed", zorder=0)
+    axes.grid(axis=axis, color="#e6e9ed", zorder=0)
     axes.spines[:].set_visible(False)

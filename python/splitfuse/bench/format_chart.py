@@ -22,8 +22,7 @@ def save_format_chart(report: FormatReport, path: Path) -> None:
         _draw_points(error, f"KL divergence from {REFERENCE}", [r.kl_divergence for r in results])
         for axes in (size, speed, error):
             draw_rows(axes, [each.name for each in results])
-        title = f"{report.model}, {report.tokens:,} tokens ({report.cpu}, {report.threads} threads)"
-        figure.suptitle(title, fontsize=11, fontweight="bold")
+        figure.suptitle(report.title, fontsize=11, fontweight="bold")
 
 
 def _draw_bars(axes: Axes, title: str, values: list[float]) -> None:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
 
 from splitfuse._formats import FORMATS, format_name
 
@@ -15,7 +16,7 @@ from .targets import format_ratio
 
 FORMATS_WORKLOAD = "formats"
 REFERENCE = "float32"
-_KIND, _VERSION = "formats", 1
+_VERSION = 1
 
 
 def parse_pairs(text: str | None) -> list[tuple[str, str]]:
@@ -46,8 +47,18 @@ class FormatResult:
     decode_seconds: list[float] = field(default_factory=list)
 
 
+_Result = TypeVar("_Result", bound=FormatResult)
+_Report = TypeVar("_Report", bound="CacheReport[Any]")
+
+
 @dataclass
-class FormatReport:
+class CacheReport(Generic[_Result]):
+    """One model on several caches."""
+
+    #: The workload that makes it.
+    kind: ClassVar[str]
+    result_type: ClassVar[type]
+
     model: str
     tokens: int
     #: The last ones, whose logits are compared.
@@ -56,27 +67,54 @@ class FormatReport:
     isa: str
     threads: int
     #: The first is the reference.
-    results: list[FormatResult] = field(default_factory=list)
+    results: list[_Result] = field(default_factory=list)
     #: Formats that this model cannot use, with the reason.
     skipped: dict[str, str] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({_KIND: _VERSION, **asdict(self)}, indent=1) + "\n")
+        path.write_text(json.dumps({self.kind: _VERSION, **asdict(self)}, indent=1) + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> FormatReport:
+    def load(cls: type[_Report], path: Path) -> _Report:
         try:
             fields = json.loads(path.read_text())
-            if fields.pop(_KIND, None) != _VERSION or not fields["results"]:
+            if fields.pop(cls.kind, None) != _VERSION or not fields["results"]:
                 raise ValueError(f"it has no results of version {_VERSION}")
-            return cls(**fields | {"results": [FormatResult(**each) for each in fields["results"]]})
+            return cls(
+                **fields | {"results": [cls.result_type(**each) for each in fields["results"]]}
+            )
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
-                f"{path} is not a report of splitfuse bench formats: {error}"
+                f"{path} is not a report of splitfuse bench {cls.kind}: {error}"
             ) from error
 
+    @property
+    def machine(self) -> str:
+        return f"{self.cpu}, {self.threads} threads, {self.isa} kernels."
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.tokens:,} tokens ({self.cpu}, {self.threads} threads)"
+
+    def accuracy_cells(self, result: _Result) -> list[str]:
+        if result is self.results[0]:
+            return ["", ""]
+        return [f"{result.kl_divergence:.1e}", f"{result.same_top_token:.1%}"]
+
+
+def time_cells(seconds: list[float], reference: list[float]) -> list[str]:
+    """The median time, and the speed over the reference."""
+    if not seconds:
+        return ["", ""]
+    ratio = "" if seconds is reference else format_ratio(Spread.of_ratios(reference, seconds))
+    return [milliseconds(Spread.of(seconds).median), ratio]
+
+
+class FormatReport(CacheReport[FormatResult]):
+    kind, result_type = FORMATS_WORKLOAD, FormatResult
+
     def parts(self) -> Iterator[str | Table]:
-        yield f"{self.cpu}, {self.threads} threads, {self.isa} kernels."
+        yield self.machine
         yield (
             f"{self.model} with float32 weights, after {self.tokens:,} tokens. Accuracy is against "
             f"a {REFERENCE} cache, over the last {self.positions} positions."
@@ -88,15 +126,9 @@ class FormatReport:
             yield Table("Skipped", ["Keys/values", "Reason"], list(self.skipped.items()))
 
     def _row(self, result: FormatResult) -> list[str]:
-        reference, seconds = self.results[0], result.decode_seconds
-        differs = result is not reference
         return [
             result.name,
             f"{result.bytes_per_token:,}",
-            f"{result.kl_divergence:.1e}" if differs else "",
-            f"{result.same_top_token:.1%}" if differs else "",
-            milliseconds(Spread.of(seconds).median) if seconds else "",
-            format_ratio(Spread.of_ratios(reference.decode_seconds, seconds))
-            if seconds and differs
-            else "",
+            *self.accuracy_cells(result),
+            *time_cells(result.decode_seconds, self.results[0].decode_seconds),
         ]

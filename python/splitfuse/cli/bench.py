@@ -1,7 +1,8 @@
 """`splitfuse bench`: its options. The work is in `splitfuse.bench`."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from typer import Argument, Option
 
 from splitfuse._extras import require
 from splitfuse.bench import sweeps, workloads
+from splitfuse.bench.approximation_report import APPROXIMATIONS_WORKLOAD, ApproximationReport
 from splitfuse.bench.case import Case
 from splitfuse.bench.format_report import FORMATS_WORKLOAD, FormatReport, parse_pairs
 from splitfuse.bench.results import Report
@@ -25,6 +27,11 @@ _RESHAPED_BY_DEFAULT = ("decode/page128", "verify", "prefill/2048", "chunk/512")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 _PIPE_WIDTH = 200
 _LOAD_TAKES_NO_MORE = "--load shows a saved run, and takes only the output options"
+_CacheReport = FormatReport | ApproximationReport
+_CACHE_REPORTS: dict[str, type[_CacheReport]] = {
+    FORMATS_WORKLOAD: FormatReport,
+    APPROXIMATIONS_WORKLOAD: ApproximationReport,
+}
 
 
 class Sweep(Enum):
@@ -95,7 +102,9 @@ def bench(
             rich_help_panel=_SHAPE,
         ),
     ] = None,
-    tokens: Annotated[int | None, _size("For formats: the length of the text.")] = None,
+    tokens: Annotated[
+        int | None, _size("For formats and approximations: the length of the text.")
+    ] = None,
     peers: Annotated[
         str,
         Option(
@@ -147,23 +156,27 @@ def bench(
     }
     shape = {name: value for name, value in given.items() if value is not None}
     _check_outputs(json, chart)
-    if FORMATS_WORKLOAD in (names or []):
+    kind = next((name for name in names or [] if name in _CACHE_REPORTS), None)
+    if formats is not None and kind != FORMATS_WORKLOAD:
+        raise ValueError("--formats applies only to `bench formats`")
+    if kind:
         extras = (len(names or []) > 1, sweep, ranks, requests, shape, list_workloads, details)
         if any(extras) or peers != "all":
+            own = "--formats, " if kind == FORMATS_WORKLOAD else ""
             raise ValueError(
-                "formats runs alone, and takes only --model, --formats, --tokens, --rounds, "
+                f"{kind} runs alone, and takes only --model, {own}--tokens, --rounds, "
                 "--threads, --json, --chart, --markdown and --load"
             )
+        show = functools.partial(_show_caches, json=json, chart=chart, markdown=markdown)
         if not load:
-            sizes = (tokens, rounds, threads)
-            _bench_formats(model or DEFAULT_MODEL, formats, sizes, json, chart, markdown=markdown)
+            _bench_caches(kind, model or DEFAULT_MODEL, formats, (tokens, rounds, threads), show)
         elif any((model, formats, tokens, rounds, threads)):
             raise ValueError(_LOAD_TAKES_NO_MORE)
         else:
-            _show_formats(FormatReport.load(load), json, chart, markdown=markdown)
+            show(_CACHE_REPORTS[kind].load(load))
         return
-    if formats is not None or tokens:
-        raise ValueError("--formats and --tokens apply only to `bench formats`")
+    if tokens:
+        raise ValueError("--tokens applies only to `bench formats` and `bench approximations`")
     if ranks:
         others = (names, sweep, requests, model, threads, list_workloads, chart, load, details)
         if any(others) or shape.keys() - {"q_heads", "kv_heads"} or peers != "all":
@@ -194,6 +207,9 @@ def bench(
             )
         if not (names or sweep or requests or model or shape):
             print(f"{FORMATS_WORKLOAD}\n    what each cache format costs a model; only if named")
+            print(
+                f"{APPROXIMATIONS_WORKLOAD}\n    a model's speed against its error; only if named"
+            )
         return
     if chart and (peers == "none" or not any(each.with_peers for each in chosen)):
         raise ValueError("--chart compares with peers, but none would run")
@@ -230,38 +246,45 @@ def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, mark
     _print(ranks.describe(run), markdown=markdown)
 
 
-def _bench_formats(
+def _bench_caches(
+    kind: str,
     model: str,
     formats: str | None,
     sizes: tuple[int | None, int | None, int | None],
-    json: Path | None,
-    chart: Path | None,
-    *,
-    markdown: bool,
+    show: Callable[[_CacheReport], None],
 ) -> None:
     pairs = parse_pairs(formats)
     with exit_at_once_on_interrupt():
         require("bench", "torch", "transformers")
+        from splitfuse.bench.approximations import ApproximationSession
         from splitfuse.bench.formats import FormatSession
 
-    session = FormatSession(model, *sizes)
+    session = (FormatSession if kind == FORMATS_WORKLOAD else ApproximationSession)(model, *sizes)
+    progress = functools.partial(print, file=sys.stderr, flush=True)
     try:
-        session.run(pairs, lambda line: print(line, file=sys.stderr, flush=True))
+        if isinstance(session, FormatSession):
+            session.run(pairs, progress)
+        else:
+            session.run(progress)
     finally:
         if session.report.results:
-            _show_formats(session.report, json, chart, markdown=markdown)
+            show(session.report)
 
 
-def _show_formats(
-    report: FormatReport, json: Path | None, chart: Path | None, *, markdown: bool
+def _show_caches(
+    report: _CacheReport, *, json: Path | None, chart: Path | None, markdown: bool
 ) -> None:
     if json:
         report.save(json)
     _print(report.parts(), markdown=markdown)
     if chart:
+        from splitfuse.bench.approximation_chart import save_approximation_chart
         from splitfuse.bench.format_chart import save_format_chart
 
-        save_format_chart(report, chart)
+        if isinstance(report, FormatReport):
+            save_format_chart(report, chart)
+        else:
+            save_approximation_chart(report, chart)
 
 
 def _print(parts: Iterable[str | Table], *, markdown: bool) -> None:

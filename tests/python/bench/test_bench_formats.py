@@ -1,4 +1,4 @@
-"""`splitfuse bench formats` as a user runs it."""
+"""`splitfuse bench formats` and `bench approximations` as a user runs them."""
 
 import json
 from pydoc_data.topics import topics
@@ -54,6 +54,48 @@ def test_a_model_gets_a_table_and_a_chart(tmp_path):
     assert "| Keys/values | Bytes per token |" in bench("formats --markdown --load", saved).stdout
 
 
+@pytest.mark.parametrize("first_layer", ["full_attention", "conv"])
+@torch.no_grad()
+def test_approximations_are_measured_on_decoded_tokens(first_layer, tmp_path):
+    torch.manual_seed(0)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 16, "intermediate_size": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = transformers.Lfm2Config(**sizes, layer_types=[first_layer, "full_attention"])
+    model = transformers.Lfm2ForCausalLM(config).eval()
+    for name, weight in model.named_parameters():
+        if "q_layernorm" in name:
+            weight *= 4  # Peaked attention.
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    saved, chart = tmp_path / "run.json", tmp_path / "chart.svg"
+    options = f"approximations --tokens 2200 --rounds 2 --threads {torch.get_num_threads()} --json"
+    run = bench(options, saved, "--model", tmp_path, "--chart", chart)
+
+    results = {each["name"]: each for each in json.loads(saved.read_text())["results"]}
+    exact, little, much = (results[name] for name in ("exact", "skip 0.005", "skip 0.1"))
+    assert 0 == exact["kl_divergence"] < little["kl_divergence"] < much["kl_divergence"]
+    assert exact["bytes_read"] > little["bytes_read"] > much["bytes_read"]
+    assert all(len(each["prefill_seconds"]) == 2 for each in results.values())
+
+    ids = torch.tensor([tokenizer.encode("\n".join(topics.values())[:20000])[:2200]])
+    model.set_attn_implementation("splitfuse")
+
+    def decoded(approximate):
+        given = {CACHE_KEYWORD: PagedCache(config, approximate=approximate), "logits_to_keep": 1}
+        steps = [model(part, **given).logits[0] for part in ids.split([2136, *[1] * 64], 1)]
+        return torch.cat(steps[1:]).double().log_softmax(-1)
+
+    expected = torch.nn.functional.kl_div(
+        decoded(True), decoded(False), reduction="batchmean", log_target=True
+    )
+    assert results["both"]["kl_divergence"] == pytest.approx(expected.item(), rel=0.01)
+    assert ">skip 0.05<" in chart.read_text()
+    assert bench("approximations --load", saved).stdout == run.stdout
+    with pytest.raises(ValueError, match="not a report of splitfuse bench formats"):
+        bench("formats --load", saved)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -62,7 +104,9 @@ def test_a_model_gets_a_table_and_a_chart(tmp_path):
         ("formats --formats int8,int8/int2", "--formats is int2, but must be one of"),
         ("formats --formats int8/", "--formats is empty"),
         ("formats --tokens 9 --load run.json", "--load shows a saved run"),
-        ("decode --tokens 9", "apply only to `bench formats`"),
+        ("decode --tokens 9", "--tokens applies only to `bench formats`"),
+        ("approximations --formats int8", "--formats applies only to `bench formats`"),
+        ("approximations decode", "approximations runs alone"),
     ],
 )
 def test_mistakes_are_named(words, cause):
