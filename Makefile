@@ -8,7 +8,7 @@ JOBS ?= $(shell nproc)
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
-.PHONY: help demo test test-cpp test-python test-package lint format microbenchmarks stubs clean \
+.PHONY: help demo test test-cpp test-python test-approximation test-package lint format microbenchmarks stubs clean \
 	fingerprint toolchain test-tools extension build
 
 # ---- Tools, for this file and mk/*.mk ----
@@ -86,6 +86,9 @@ test-cpp: build
 
 test-python: extension
 	$(IN_VENV) pytest -q
+
+test-approximation: extension ## approximate=True on two real models at 8,000 tokens (about ten minutes)
+	$(IN_VENV) pytest -q -s tests/approximation
 
 test-package: $(VENV_READY) ## Install in every supported way, in new environments
 	@$(APT_INSTALL) pkg-config

@@ -47,12 +47,6 @@ class Pattern:
             return replace(self, mask=mask if self.mask is None else self.mask & mask)
         return replace(self, bias=mask if self.bias is None else self.bias + mask)
 
-    def with_choice(self, chosen: torch.Tensor) -> "Pattern":
-        """Also hides the keys that were not chosen, in an additive mask as eager attention does."""
-        if self.bias is None:
-            return self.with_mask(chosen)
-        return replace(self, bias=torch.where(chosen, self.bias, torch.finfo(self.bias.dtype).min))
-
     def plan(self, cache: sf.KVCache, num_q_heads: int, step: Step | None) -> sf.Plan:
         """A new plan. Without the `step` of a paged cache, each request has one page."""
         page_table, first_slot = (step.page_table, step.first_slot) if step else (None, 0)
