@@ -27,9 +27,9 @@ class ApproximationReport(CacheReport[ApproximationResult]):
     def parts(self) -> Iterator[str | Table]:
         yield self.machine
         yield (
-            f"{self.model} with float32 weights and a {REFERENCE} cache, at {self.tokens:,} tokens. "
-            f"Accuracy is against exact attention, over {self.positions} decoded positions. "
-            f"A prefill adds {CHUNK} tokens."
+            f"{self.model} with float32 weights and a {REFERENCE} cache, at {self.tokens:,} "
+            f"tokens. Accuracy is against exact attention, over {self.positions} decoded "
+            f"positions. A prefill adds {CHUNK} tokens."
         )
         header = ["Attention", "KL divergence", "Same top token", "Decode reads, MB"]
         header += ["Decode, ms", "Speed", "Prefill, ms", "Speed"]

@@ -73,12 +73,14 @@ def test_an_approximation_reaches_the_library(layout):
     def run(case):
         sf.reset_stats()
         ours.prepare(make_inputs(case), copies=1).calls[0]()
-        return sf.stats()
+        return str(sf.stats())  # It names the kernel, or why that did not serve.
 
     decode = Case(requests(1, 1, 2500), 2, 1, 64, layout=layout, values="peaked")
-    assert run(replace(decode, skip_mass=0.02)) != run(decode)
+    assert "sketch" in run(replace(decode, skip_mass=0.02))
+    assert "sketch" not in run(decode)
     prefill = Case(requests(1, 128, 600), 2, 1, 64, layout=layout)
-    assert run(replace(prefill, products="int8")) != run(prefill)
+    assert "int8" in run(replace(prefill, products="int8"))
+    assert "int8" not in run(prefill)
 
 
 @pytest.mark.parametrize("name", PEERS)

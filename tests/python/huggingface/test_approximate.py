@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -152,14 +153,15 @@ def test_a_layer_that_stays_exact_says_so(family, attention, cause):
     assert_same_logits(found, model(ids).logits)
 
 
-@pytest.mark.filterwarnings("ignore:approximate is True")
 @pytest.mark.parametrize("family", ["MiniMaxM3VLText", "DeepseekV32", "Gemma2", "GptOss"])
 def test_other_kinds_of_layers_still_run(family):
     model, ids = tiny(family), tokens(2, 20)
     expected = using(model, "eager")(ids).logits
     cache = PagedCache(model.config, approximate=True)
     using(model, "splitfuse")
-    parts = [model(part, **with_cache(cache)).logits for part in ids.split([19, 1], 1)]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "approximate is True")
+        parts = [model(part, **with_cache(cache)).logits for part in ids.split([19, 1], 1)]
     assert_same_logits(torch.cat(parts, 1), expected)
 
 
