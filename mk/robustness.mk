@@ -4,6 +4,8 @@
 	test-other-vendors test-fuzz fuzz fuzz-files sanitized-tree sanitized-build file-fuzzer cpp-test-tools clang-test-tools
 
 FUZZ_SECONDS ?= 1200
+# A pattern of instruction sets for the sanitizers to leave out. Each takes minutes to compile.
+SANITIZER_SKIPS ?=
 
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_TESTS=ON
 RUN_TESTS := tests/cpp/splitfuse_tests --gtest_brief=1
@@ -39,7 +41,7 @@ test-clang: clang-test-tools ## The C++ tests in a release build by Clang
 
 sanitized-tree: clang-test-tools
 	$(CONFIGURE_TESTS) -B build/sanitizers -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
-		-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)'
+		-DCMAKE_CXX_FLAGS='$(SANITIZER_FLAGS)' -DSPLITFUSE_SKIP_TARGETS='$(SANITIZER_SKIPS)'
 
 file-fuzzer: sanitized-tree
 	cmake --build build/sanitizers --target splitfuse_file_fuzzer
@@ -48,7 +50,8 @@ sanitized-build: file-fuzzer
 	cmake --build build/sanitizers --target splitfuse_tests splitfuse_thread_rank_tests splitfuse_fuzzer
 
 test-sanitizers: sanitized-build ## The C++ tests by Clang, under ASan and UBSan
-	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_TESTS) $(LIGHT_TESTS)
+	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_TESTS) \
+		$(LIGHT_TESTS)$(if $(SANITIZER_SKIPS),':Machine.*')
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/sanitizers/$(RUN_RANK_TESTS)
 
 test-fuzz: sanitized-build ## A short seeded run of each fuzzer
@@ -68,7 +71,7 @@ fuzz-files: file-fuzzer ## The same for the loader of cache files, in build/file
 test-threads: clang-test-tools ## The concurrency tests under TSan
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
-		-DSPLITFUSE_TEST_FILES=runtime_test.cpp -DSPLITFUSE_PORTABLE_ONLY=ON
+		-DSPLITFUSE_TEST_FILES=runtime_test.cpp -DSPLITFUSE_SKIP_TARGETS='avx|neon'
 	cmake --build build/threads --target splitfuse_tests splitfuse_thread_rank_tests
 	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency.*'
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS) \

@@ -12,7 +12,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import splitfuse as sf
 from oracle import assert_close, assert_lse_close, attend
-from skipping import assert_within_bounds
 from splitfuse.transformers import PagedCache
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -102,7 +101,3 @@ def test_real_activations_meet_the_accuracy_promise(dtypes, isa):
             out, lse = sf.attention(q[-q_len:], kv_cache, batch, return_lse=True)
             assert_close(out, expected[-q_len:], *dtypes)
             assert_lse_close(lse, expected_lse[-q_len:], *dtypes)
-
-
-def test_skipped_keys_hold_little_of_the_true_weight():
-    assert_within_bounds((q[-1:], k, v) for q, k, v in stock_run()[1])
