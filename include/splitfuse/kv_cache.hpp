@@ -54,6 +54,8 @@ struct CacheOptions {
   ConstView key_center{};
   /// Keep a 4-bit copy of the keys, for `skip_mass`. `head_dim` must be a multiple of 16.
   bool sketch = false;
+  /// Where the pages lie.
+  Device device{};
 };
 
 struct WrapOptions {
@@ -83,7 +85,7 @@ struct WrapOptions {
 class KVCache;
 namespace detail {
 struct CacheStorage;
-const CacheStorage& storage_of(const KVCache& cache);
+const CacheStorage& storage_on_any_device(const KVCache& cache);
 }  // namespace detail
 
 /// The keys and values of one layer, in pages. Slot s is row s % page_size of page s / page_size.
@@ -128,6 +130,7 @@ class KVCache {
   static KVCache load(const std::string& path);
 
   [[nodiscard]] const CacheGeometry& geometry() const;
+  [[nodiscard]] Device device() const;
   /// The elements of the keys' arrays, and the name of their format.
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] std::string_view key_format() const;
@@ -141,7 +144,7 @@ class KVCache {
 
  private:
   explicit KVCache(std::shared_ptr<const detail::CacheStorage> storage);
-  friend const detail::CacheStorage& detail::storage_of(const KVCache& cache);
+  friend const detail::CacheStorage& detail::storage_on_any_device(const KVCache& cache);
 
   std::shared_ptr<const detail::CacheStorage> storage_;
 };

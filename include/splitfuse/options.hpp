@@ -58,6 +58,8 @@ struct PlanOptions {
   std::optional<int64_t> max_requests{};
   std::optional<int64_t> max_tokens{};
   std::optional<int64_t> max_kv_len{};
+  /// Where the plan runs: by default where its cache lies, or on the CPU if it has only a geometry.
+  std::optional<Device> device{};
 };
 
 /// How requests with many rows may multiply.

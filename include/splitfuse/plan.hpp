@@ -14,7 +14,7 @@ namespace splitfuse {
 /// The work of one step, divided once and run for every layer. Separate plans may run at once.
 class Plan {
  public:
-  /// `cache` gives only the geometry.
+  /// `cache` gives only the geometry and the device.
   Plan(const Batch& batch, const KVCache& cache, int64_t num_q_heads,
        const PlanOptions& options = {});
   Plan(const Batch& batch, const CacheGeometry& geometry, int64_t num_q_heads,

@@ -8,6 +8,7 @@
 #include <span>
 #include <type_traits>
 
+#include "splitfuse/device.hpp"
 #include "splitfuse/dtype.hpp"
 #include "splitfuse/error.hpp"
 
@@ -23,6 +24,7 @@ struct BasicView {
 
   Byte* data = nullptr;
   DType dtype = DType::kFloat32;
+  Device device{};  ///< Where `data` lies.
   int rank = 0;
   Axes shape{};
   Axes strides{};
@@ -60,11 +62,19 @@ struct BasicView {
   requires(std::is_const_v<Byte> && !std::is_const_v<Other>) BasicView(const BasicView<Other>& view)
       : data(view.data),
         dtype(view.dtype),
+        device(view.device),
         rank(view.rank),
         shape(view.shape),
         strides(view.strides) {}
 
   explicit operator bool() const { return rank != 0; }
+
+  /// The same array, where `data` points into the memory of a device.
+  [[nodiscard]] BasicView on(Device where) const {
+    BasicView view = *this;
+    view.device = where;
+    return view;
+  }
 
   /// The indices [begin, end) of one axis.
   [[nodiscard]] BasicView slice(int axis, int64_t begin, int64_t end) const {

@@ -110,6 +110,7 @@ void require_whole_blocks(std::string_view name, int64_t dim, const Format& form
 std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry,
                                                      const Format& format,
                                                      const CacheOptions& options) {
+  require(options.device.is_cpu(), "device is {}, but must be the CPU", options.device);
   require_range("num_pages", geometry.num_pages, 1, limits::kMaxPages);
   require_range("page_size", geometry.page_size, 1, limits::kMaxLength);
   check_geometry(geometry);
@@ -183,9 +184,16 @@ void detail::require_apart(std::string_view name, const ConstView& output,
   }
 }
 
-const CacheStorage& detail::storage_of(const KVCache& cache) {
+const CacheStorage& detail::storage_on_any_device(const KVCache& cache) {
   require(cache.storage_ != nullptr, "cache has been moved from");
   return *cache.storage_;
+}
+
+const CacheStorage& detail::storage_of(const KVCache& cache) {
+  const CacheStorage& storage = storage_on_any_device(cache);
+  require<TypeError>(storage.keys.device.is_cpu(),
+                     "cache is on {}, but must be on the CPU for this call", storage.keys.device);
+  return storage;
 }
 
 KVCache::KVCache(std::shared_ptr<const CacheStorage> storage) : storage_(std::move(storage)) {}
@@ -211,6 +219,8 @@ KVCache KVCache::wrap_read_only(const ConstView& keys, const ConstView& values,
 }
 
 const CacheGeometry& KVCache::geometry() const { return storage_of(*this).geometry; }
+
+Device KVCache::device() const { return storage_on_any_device(*this).keys.device; }
 
 DType KVCache::dtype() const { return storage_of(*this).keys.dtype; }
 

@@ -6,7 +6,9 @@
 
 namespace splitfuse::detail {
 
+/// Refuses a cache that is not on the CPU.
 const CacheStorage& storage_of(const KVCache& cache);
+const CacheStorage& storage_on_any_device(const KVCache& cache);
 
 /// Both check their options, for a cache that has its geometry and its arrays.
 void attach_scales(const WrapOptions& options, CacheStorage& cache);

@@ -108,8 +108,10 @@ bool is_empty(const ConstView& view) {
   return !view || std::count(view.shape.begin(), view.shape.begin() + view.rank, 0) != 0;
 }
 
-void require_valid(std::string_view name, const ConstView& view) {
+void require_valid(std::string_view name, const ConstView& view, Device device) {
   require(view.rank != 0, "{} is required, as an array of 1 to 4 axes", name);
+  require<TypeError>(view.device == device, "{} is on {}, but must be on {}", name, view.device,
+                     device);
   require(view.rank > 0 && view.rank <= ConstView::kMaxRank, "{} has {} axes, but at most 4 fit",
           name, view.rank);
   for (int axis = 0; axis < view.rank; ++axis) {
@@ -137,8 +139,8 @@ void require_float(std::string_view name, const ConstView& view) {
 }
 
 void require_shape(std::string_view name, const ConstView& view, std::string_view axes,
-                   std::initializer_list<int64_t> sizes) {
-  require_valid(name, view);
+                   std::initializer_list<int64_t> sizes, Device device) {
+  require_valid(name, view, device);
   const bool fits =
       std::equal(sizes.begin(), sizes.end(), view.shape.begin(), view.shape.begin() + view.rank,
                  [](int64_t wanted, int64_t size) { return wanted == kAnySize || wanted == size; });
@@ -179,9 +181,9 @@ float load_float(const std::byte* element, DType dtype) {
 }
 
 Indices::Indices(std::string_view name, const ConstView& view, std::string_view axes,
-                 std::initializer_list<int64_t> sizes)
+                 std::initializer_list<int64_t> sizes, Device device)
     : name_(name), view_(view) {
-  require_shape(name, view, axes, sizes);
+  require_shape(name, view, axes, sizes, device);
   require<TypeError>(view.dtype == DType::kInt32 || view.dtype == DType::kInt64,
                      "{} is {}, but must be int32 or int64", name, view.dtype);
 }

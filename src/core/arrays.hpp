@@ -36,13 +36,14 @@ Byte* row_of(const BasicView<Byte>& view, int64_t first, int64_t second = 0, int
 /// Whether the view is absent or has no elements.
 bool is_empty(const ConstView& view);
 
-/// The view is given, its sizes are sound, its offsets fit 64 bits and its data is aligned.
-void require_valid(std::string_view name, const ConstView& view);
+/// The view is given, its sizes are sound, its offsets fit 64 bits and its data is aligned. It lies
+/// on `device`, so code that knows of no devices refuses their memory.
+void require_valid(std::string_view name, const ConstView& view, Device device = {});
 void require_dtype(std::string_view name, const ConstView& view, DType dtype);
 void require_float(std::string_view name, const ConstView& view);
 /// `require_valid`, and these sizes. `axes` names them for the message: "tokens, heads, dim".
 void require_shape(std::string_view name, const ConstView& view, std::string_view axes,
-                   std::initializer_list<int64_t> sizes);
+                   std::initializer_list<int64_t> sizes, Device device = {});
 /// The last axis is contiguous.
 void require_rows(std::string_view name, const ConstView& view);
 /// No two elements share an address, as they do in a broadcast array.
@@ -54,14 +55,15 @@ void require_apart(std::string_view output_name, const ConstView& output,
 /// One element of any float type.
 float load_float(const std::byte* element, DType dtype);
 
-/// An int32 or int64 array of one or two axes.
+/// An int32 or int64 array of one or two axes. Only one on the CPU may be read.
 class Indices {
  public:
   Indices() = default;
   Indices(std::string_view name, const ConstView& view, std::string_view axes,
-          std::initializer_list<int64_t> sizes);
+          std::initializer_list<int64_t> sizes, Device device = {});
 
   explicit operator bool() const { return static_cast<bool>(view_); }
+  [[nodiscard]] const ConstView& view() const { return view_; }
   [[nodiscard]] int64_t size(int axis = 0) const { return view_.shape[axis]; }
 
   int64_t operator[](int64_t index) const { return load(index * view_.strides[0]); }

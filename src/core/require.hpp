@@ -15,6 +15,8 @@ inline std::ostream& operator<<(std::ostream& stream, DType dtype) {
   return stream << to_string(dtype);
 }
 
+std::ostream& operator<<(std::ostream& stream, Device device);
+
 /// In a message a view stands for its shape: "[2, 8, 64]".
 std::ostream& operator<<(std::ostream& stream, const ConstView& view);
 

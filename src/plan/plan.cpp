@@ -29,6 +29,8 @@ class Plan::State {
         spare_(current_),
         selected_(current_.schedule),
         has_capacity_(options.max_requests && options.max_tokens && options.max_kv_len) {
+    const Device device = options.device.value_or(Device());
+    require(device.is_cpu(), "device is {}, but must be the CPU", device);
     if (!has_capacity_) return;
     masked_.reserve(rules_.max_tokens);
     for (PlannedStep* step : {&current_, &spare_}) {
