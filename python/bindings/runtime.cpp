@@ -2,6 +2,9 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <set>
+#include <string>
+
 #include "common.hpp"
 #include "core/cpu_quota.hpp"
 #include "core/stats.hpp"
@@ -23,6 +26,14 @@ Annotated<"dict[str, splitfuse._types.KernelStats]"> stats_by_kernel() {
   return nb::object(all);
 }
 
+void count_fallback(const std::string& reason, int64_t tokens, int64_t nanoseconds) {
+  // The counters point to their texts, and the exit log reads them after static objects are gone.
+  static auto* const reasons = new std::set<std::string>;
+  CallStats call;
+  call.add({"pytorch", reasons->insert(reason).first->c_str()}, tokens, 0, 1);
+  call.record(std::chrono::nanoseconds(nanoseconds));
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
@@ -39,6 +50,8 @@ void bind_runtime(nb::module_& module) {
   module.def("stats", &stats_by_kernel,
              "What each attention kernel has done in this process, by the kernel's name.");
   module.def("reset_stats", &reset_stats, "Starts `stats()` from zero.");
+  module.def("count_fallback", &count_fallback, "reason"_a, "tokens"_a, "nanoseconds"_a,
+             "For `splitfuse.torch`: adds a call that was left to PyTorch to `stats()`.");
   module.def("log_stats", &log_stats,
              "For a process that ends without its exit handlers: the summary of SPLITFUSE_LOG.");
   module.def("bound_cpus", &bound_cpus,

@@ -40,6 +40,11 @@ def stats() -> dict[str, KernelStats]:
 def reset_stats() -> None:
     """Starts `stats()` from zero."""
 
+def count_fallback(reason: "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >", tokens: int, nanoseconds: int) -> None:
+    """
+    For `splitfuse.torch`: adds a call that was left to PyTorch to `stats()`.
+    """
+
 def log_stats() -> None:
     """
     For a process that ends without its exit handlers: the summary of SPLITFUSE_LOG.
