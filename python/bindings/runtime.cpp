@@ -26,11 +26,11 @@ Annotated<"dict[str, splitfuse._types.KernelStats]"> stats_by_kernel() {
   return nb::object(all);
 }
 
-void count_fallback(const std::string& reason, int64_t tokens, int64_t nanoseconds) {
+void count_fallback(std::string_view reason, int64_t tokens, int64_t nanoseconds) {
   // The counters point to their texts, and the exit log reads them after static objects are gone.
   static auto* const reasons = new std::set<std::string>;
   CallStats call;
-  call.add({"pytorch", reasons->insert(reason).first->c_str()}, tokens, 0, 1);
+  call.add({"pytorch", reasons->emplace(reason).first->c_str()}, tokens, 0, 1);
   call.record(std::chrono::nanoseconds(nanoseconds));
 }
 

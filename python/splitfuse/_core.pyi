@@ -40,7 +40,7 @@ def stats() -> dict[str, KernelStats]:
 def reset_stats() -> None:
     """Starts `stats()` from zero."""
 
-def count_fallback(reason: "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >", tokens: int, nanoseconds: int) -> None:
+def count_fallback(reason: str, tokens: int, nanoseconds: int) -> None:
     """
     For `splitfuse.torch`: adds a call that was left to PyTorch to `stats()`.
     """
