@@ -10,6 +10,7 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 list(FILTER sources EXCLUDE REGEX "/(routines|mpi|${unused})\\.cpp$")
+list(FILTER sources EXCLUDE REGEX "/cuda/[^/]+$")
 add_library(splitfuse_objects OBJECT ${sources})
 splitfuse_use_internals(splitfuse_objects)
 target_compile_definitions(splitfuse_objects PRIVATE SPLITFUSE_VERSION="${PROJECT_VERSION}")
@@ -17,6 +18,7 @@ target_link_libraries(splitfuse_objects PRIVATE ${threads})
 splitfuse_compile_per_target(objects cpu/routines.cpp)
 splitfuse_compile_per_target(indexer_objects cpu/indexer/indexer.cpp)
 list(APPEND objects ${indexer_objects})
+add_subdirectory(cuda)
 
 # The second keeps its internals where the first is shared. It is for the Python module.
 add_library(splitfuse)
@@ -26,12 +28,14 @@ foreach(library splitfuse splitfuse_static)
   target_compile_features(${library} PUBLIC cxx_std_20)
   target_include_directories(${library} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_link_libraries(${library} PRIVATE ${threads})
+  splitfuse_add_cuda(${library})
 endforeach()
 add_library(splitfuse::splitfuse ALIAS splitfuse)
 splitfuse_export_only_the_api(splitfuse)
 
 # For a plug-in that has its host's threads and its own exit log. It shares all other objects.
 add_library(splitfuse_embedded STATIC EXCLUDE_FROM_ALL core/stats.cpp core/without_openmp.cpp ${objects}
+  $<TARGET_OBJECTS:splitfuse_without_cuda>
   "$<FILTER:$<TARGET_OBJECTS:splitfuse_objects>,EXCLUDE,/core/(stats|with_openmp|without_openmp)[.]cpp>")
 splitfuse_use_internals(splitfuse_embedded)
 target_compile_definitions(splitfuse_embedded PRIVATE SPLITFUSE_EMBEDDED)

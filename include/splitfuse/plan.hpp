@@ -38,6 +38,7 @@ class Plan {
   void check(const ConstView& q, const KVCache& cache, const View& out,
              const RunOptions& options = {}) const;
 
+  [[nodiscard]] Device device() const;
   [[nodiscard]] int64_t num_requests() const;
   [[nodiscard]] int64_t num_tokens() const;
   /// The estimated cost of each work item, in the order in which threads take them.

@@ -3,6 +3,7 @@
 #include "splitfuse/batch.hpp"
 #include "splitfuse/communicator.hpp"
 #include "splitfuse/convolution.hpp"
+#include "splitfuse/cuda.hpp"
 #include "splitfuse/device.hpp"
 #include "splitfuse/dtype.hpp"
 #include "splitfuse/error.hpp"

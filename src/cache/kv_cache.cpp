@@ -8,6 +8,7 @@
 #include "cache/storage.hpp"
 #include "core/arithmetic.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
 
 namespace splitfuse {
 namespace {
@@ -19,7 +20,7 @@ int64_t channels_of(const ConstView& rows, const Format& format) {
 /// `other` is like `keys` but for its width.
 void require_companion(std::string_view name, const ConstView& other, const ConstView& keys,
                        const Format& format) {
-  require_valid(name, other);
+  require_valid(name, other, keys.device);
   require_dtype(name, other, format.element);
   require(
       other.rank == keys.rank &&
@@ -53,9 +54,24 @@ void attach_sketch(const ConstView& array, CacheStorage& cache) {
   cache.sketch = {PagedRows(array, kInt8Format)};
 }
 
+/// A GPU refuses the caches that it cannot serve.
+const Backend& backend_for(const CacheStorage& cache, const WrapOptions& options) {
+  if (cache.keys.device.is_cpu()) return CpuBackend::instance();
+  const DeviceBackend& backend = cuda_backend(cache.keys.device);
+  backend.check_arrays(cache.arrays);
+  backend.check_cache(cache.geometry, *cache.arrays.keys.format, *cache.arrays.values.format,
+                      {.values_in_keys = cache.arrays.values_in_keys,
+                       .key_quantization = options.key_quantization,
+                       .value_quantization = options.value_quantization,
+                       .rotate = options.rotate,
+                       .key_center = options.key_center,
+                       .sketch = static_cast<bool>(options.sketch)});
+  return backend;
+}
+
 std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const ConstView& values,
                                                  const WrapOptions& options) {
-  require_valid("keys", keys);
+  require_valid("keys", keys, keys.device);
   const Format& format = options.dtype.empty() ? find_format("keys", to_string(keys.dtype))
                                                : find_format("dtype", options.dtype);
   const Format& of_values =
@@ -93,10 +109,10 @@ std::shared_ptr<const CacheStorage> wrap_storage(const ConstView& keys, const Co
                                  arrays.values.page_stride == arrays.keys.page_stride &&
                                  arrays.values.head_stride == arrays.keys.head_stride &&
                                  arrays.values.row_stride == arrays.keys.row_stride;
+  cache->backend = &backend_for(*cache, options);
   attach_scales(options, *cache);
   attach_basis(options, *cache);
   if (options.sketch) attach_sketch(options.sketch, *cache);
-  cache->backend = &CpuBackend::instance();
   cache->read_only = options.read_only;
   cache->owner = options.owner;
   return cache;
@@ -110,7 +126,6 @@ void require_whole_blocks(std::string_view name, int64_t dim, const Format& form
 std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geometry,
                                                      const Format& format,
                                                      const CacheOptions& options) {
-  require(options.device.is_cpu(), "device is {}, but must be the CPU", options.device);
   require_range("num_pages", geometry.num_pages, 1, limits::kMaxPages);
   require_range("page_size", geometry.page_size, 1, limits::kMaxLength);
   check_geometry(geometry);
@@ -124,6 +139,8 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   require(!shared || value_dim <= head_dim,
           "value_dim is {}, but with values_in_keys must be at most head_dim, {}", value_dim,
           head_dim);
+  const Device device = options.device;
+  if (!device.is_cpu()) cuda_backend(device).check_cache(geometry, format, value_format, options);
   require_whole_blocks("head_dim", head_dim, format);
   require_whole_blocks("value_dim", value_dim, value_format);
   WrapOptions wrapping{.key_quantization = options.key_quantization,
@@ -152,8 +169,10 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
   const int64_t value_scale_at = key_scale_at + bytes(dynamic_keys, sizeof(float));
   const int64_t sketch_at = value_scale_at + bytes(dynamic_values, sizeof(float));
   const View::Axes sketch = options.sketch ? sketch_shape(geometry) : View::Axes();
-  const auto memory = map_zeroed(
-      sketch_at + checked_product("the sketch", {sketch[0], sketch[1], sketch[2], sketch[3]}));
+  const int64_t num_bytes =
+      sketch_at + checked_product("the sketch", {sketch[0], sketch[1], sketch[2], sketch[3]});
+  const auto memory =
+      device.is_cpu() ? map_zeroed(num_bytes) : cuda_backend(device).allocate(num_bytes);
 
   std::byte* base = memory.get();
   const ConstView keys(base, format.element,
@@ -171,7 +190,7 @@ std::shared_ptr<const CacheStorage> allocate_storage(const CacheGeometry& geomet
     wrapping.sketch = {
         base + sketch_at, DType::kInt8, {sketch[0], sketch[1], sketch[2], sketch[3]}};
   wrapping.owner = memory;
-  return wrap_storage(keys, values, wrapping);
+  return wrap_storage(keys.on(device), values.on(device), wrapping);
 }
 
 }  // namespace
@@ -218,30 +237,32 @@ KVCache KVCache::wrap_read_only(const ConstView& keys, const ConstView& values,
   return KVCache(wrap_storage(keys, values, options));
 }
 
-const CacheGeometry& KVCache::geometry() const { return storage_of(*this).geometry; }
+const CacheGeometry& KVCache::geometry() const { return storage_on_any_device(*this).geometry; }
 
 Device KVCache::device() const { return storage_on_any_device(*this).keys.device; }
 
-DType KVCache::dtype() const { return storage_of(*this).keys.dtype; }
+DType KVCache::dtype() const { return storage_on_any_device(*this).keys.dtype; }
 
-std::string_view KVCache::key_format() const { return storage_of(*this).arrays.keys.format->name; }
-
-std::string_view KVCache::value_format() const {
-  return storage_of(*this).arrays.values.format->name;
+std::string_view KVCache::key_format() const {
+  return storage_on_any_device(*this).arrays.keys.format->name;
 }
 
-bool KVCache::is_rotated() const { return storage_of(*this).basis.rotates; }
+std::string_view KVCache::value_format() const {
+  return storage_on_any_device(*this).arrays.values.format->name;
+}
 
-bool KVCache::has_sketch() const { return static_cast<bool>(storage_of(*this).sketch); }
+bool KVCache::is_rotated() const { return storage_on_any_device(*this).basis.rotates; }
+
+bool KVCache::has_sketch() const { return static_cast<bool>(storage_on_any_device(*this).sketch); }
 
 ConstView KVCache::key_center() const {
-  const CacheStorage& cache = storage_of(*this);
+  const CacheStorage& cache = storage_on_any_device(*this);
   if (cache.key_center.empty()) return {};
   return {cache.key_center.data(), {cache.geometry.num_kv_heads, cache.geometry.head_dim}};
 }
 
 int64_t KVCache::num_bytes() const {
-  const CacheStorage& cache = storage_of(*this);
+  const CacheStorage& cache = storage_on_any_device(*this);
   const CacheGeometry& sizes = cache.geometry;
   const bool is_apart =
       cache.arrays.values_in_keys && cache.value_scale.data != cache.key_scale.data;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "splitfuse/cuda.hpp"
+
 namespace splitfuse::detail::capi {
 namespace {
 
@@ -34,6 +36,10 @@ View from_c(std::string_view name, const splitfuse_view* view) {
   if (view->dtype < SPLITFUSE_FLOAT32 || view->dtype > SPLITFUSE_INT64) {
     throw TypeError(std::string(name) + " has dtype " + std::to_string(view->dtype) +
                     ", but must have one from SPLITFUSE_FLOAT32 to SPLITFUSE_INT64");
+  }
+  if (const Device device = device_of(view->data); !device.is_cpu()) {
+    throw TypeError(std::string(name) + " is on " + to_string(device) +
+                    ", but must be on the CPU in the C API");
   }
   result.data = static_cast<std::byte*>(view->data);
   result.dtype = static_cast<DType>(view->dtype);

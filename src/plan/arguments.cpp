@@ -25,9 +25,9 @@ void check_geometry_matches(const CacheGeometry& planned, const CacheGeometry& g
   check("packed", planned.packed ? 1 : 0, given.packed ? 1 : 0);
 }
 
-TokenInput per_head(std::string_view name, const ConstView& view, int64_t heads) {
+TokenInput per_head(std::string_view name, const ConstView& view, int64_t heads, Device device) {
   if (!view) return {};
-  require_shape(name, view, "q_heads", {heads});
+  require_shape(name, view, "q_heads", {heads}, device);
   require_float(name, view);
   return {.data = view.data, .dtype = view.dtype, .dim = 1, .head_stride = stride_of(view, 0)};
 }
@@ -80,15 +80,15 @@ KeySource unpaged_source(const ConstView& keys, const ConstView& values, const K
   return source;
 }
 
-void add_sinks(const RunOptions& options, int64_t kv_heads, Call& call) {
+void add_sinks(const RunOptions& options, int64_t kv_heads, Device device, Call& call) {
   const ConstView& keys = options.sink_keys;
   const ConstView& values = options.sink_values;
   if (!keys && !values) return;
   require(keys && values, "sink_keys and sink_values must be given together");
-  require_shape("sink_keys", keys, "sinks, kv_heads, head_dim",
-                {kAnySize, kv_heads, call.head_dim});
+  require_shape("sink_keys", keys, "sinks, kv_heads, head_dim", {kAnySize, kv_heads, call.head_dim},
+                device);
   require_shape("sink_values", values, "sinks, kv_heads, value_dim",
-                {keys.shape[0], kv_heads, call.value_dim});
+                {keys.shape[0], kv_heads, call.value_dim}, device);
   require_range("the count of sink_keys", keys.shape[0], 0, limits::kMaxLength);
   require_float("sink_keys", keys);
   require_float("sink_values", values);
@@ -99,7 +99,7 @@ void add_sinks(const RunOptions& options, int64_t kv_heads, Call& call) {
 }
 
 void add_score_options(const RunOptions& options, const CheckedBatch& batch, int64_t heads,
-                       Call& call) {
+                       Device device, Call& call) {
   const DefaultFloatMode mode;
   call.scale = options.scale.value_or(static_cast<float>(1 / std::sqrt(double{1} * call.head_dim)));
   require(std::isfinite(call.scale), "scale is {}, but must be finite", call.scale);
@@ -109,9 +109,9 @@ void add_score_options(const RunOptions& options, const CheckedBatch& batch, int
             "softcap is {}, but must be positive and finite (1e-30 to 1e30), or left out",
             call.softcap);
   }
-  call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, heads);
-  call.sink_logits = per_head("sink_logits", options.sink_logits, heads);
-  call.bias_scales = per_head("bias_scales", options.bias_scales, heads);
+  call.alibi_slopes = per_head("alibi_slopes", options.alibi_slopes, heads, device);
+  call.sink_logits = per_head("sink_logits", options.sink_logits, heads, device);
+  call.bias_scales = per_head("bias_scales", options.bias_scales, heads, device);
   require(options.bias || !options.bias_scales, "bias_scales is given, but there is no bias");
   if (options.mask) {
     require_dtype("mask", options.mask, DType::kBool);
@@ -175,8 +175,8 @@ void check_output(std::string_view name, const ConstView& output, const ConstVie
 
 }  // namespace
 
-void require_query_axes(const ConstView& q, int64_t num_tokens) {
-  require_valid("q", q);
+void require_query_axes(const ConstView& q, int64_t num_tokens, Device device) {
+  require_valid("q", q, device);
   require(q.rank == 3 || q.rank == 4,
           "q has shape {}, but must be [tokens, q_heads, head_dim] or [requests, queries, "
           "q_heads, head_dim]",
@@ -202,7 +202,8 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
   call.cache = cache.attended;
   call.basis = cache.basis;
 
-  const TokenAxes axes(q, batch, num_rows);
+  const Device device = cache.keys.device;
+  const TokenAxes axes(q, batch, num_rows, device);
   if (options.q_rope) {
     axes.check("q_rope", options.q_rope, num_q_heads, kAnySize);
     require_dtype("q_rope", options.q_rope, q.dtype);
@@ -222,8 +223,8 @@ Call check_run(const BatchRules& rules, const CheckedBatch& batch, const RunArgu
             "{} is given, but the plan was not made with separate_new_kv",
             options.new_keys ? "new_keys" : "new_values");
   }
-  add_sinks(options, geometry.num_kv_heads, call);
-  add_score_options(options, batch, rules.num_q_heads, call);
+  add_sinks(options, geometry.num_kv_heads, device, call);
+  add_score_options(options, batch, rules.num_q_heads, device, call);
   add_selection(options, axes, geometry.num_kv_heads, call);
   add_approximations(options, cache, call);
 

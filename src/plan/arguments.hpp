@@ -5,7 +5,7 @@
 namespace splitfuse::detail {
 
 /// `q` has one or two token axes with room for these tokens, and then heads and channels.
-void require_query_axes(const ConstView& q, int64_t num_tokens);
+void require_query_axes(const ConstView& q, int64_t num_tokens, Device device = {});
 
 struct RunArguments {
   const ConstView& q;

@@ -3,13 +3,14 @@
 #include <algorithm>
 
 #include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
 
 namespace splitfuse {
 namespace {
 
-/// `view` has the first `rank` axes of `model`.
+/// `view` has the device and the first `rank` axes of `model`.
 void require_axes(std::string_view name, const ConstView& view, const ConstView& model, int rank) {
-  require_valid(name, view);
+  require_valid(name, view, model.device);
   require(view.rank == rank &&
               std::equal(view.shape.begin(), view.shape.begin() + rank, model.shape.begin()),
           "{} has shape {}, but must have {} of outs[0], {}", name, view,
@@ -47,7 +48,7 @@ void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, con
           "outs has {} parts and lses has {}, but they must have the same number, at least 1",
           outs.size(), lses.size());
   const ConstView& model = outs[0];
-  require_valid("outs", model);
+  require_valid("outs", model, model.device);
   require(model.rank >= 2, "outs has shape {}, but must be [..., dim] with a leading axis", model);
   const int64_t dim = last_size(model);
   require_range("the last axis of outs", dim, 1, limits::kMaxHeadDim);
@@ -61,7 +62,8 @@ void merge(std::span<const ConstView> outs, std::span<const ConstView> lses, con
     check_overlap(name, result, "lses", lses);
   }
   require_apart("lse", lse, "out", out);
-  if (!is_empty(out)) CpuBackend::instance().merge(outs, lses, out, lse);
+  const Backend& backend = out.device.is_cpu() ? CpuBackend::instance() : cuda_backend(out.device);
+  if (!is_empty(out)) backend.merge(outs, lses, out, lse);
 }
 
 }  // namespace splitfuse

@@ -6,6 +6,7 @@
 #include "cache/storage.hpp"
 #include "core/turns.hpp"
 #include "cpu/backend.hpp"
+#include "cuda/backend.hpp"
 #include "plan/arguments.hpp"
 #include "plan/schedule.hpp"
 #include "splitfuse/runtime.hpp"
@@ -16,8 +17,16 @@ namespace {
 /// Everything that `update` replaces.
 struct PlannedStep {
   CheckedBatch batch;
-  Schedule schedule;
+  Schedule schedule;  ///< Only on the CPU.
 };
+
+PlanOptions on_device_of(const KVCache& cache, PlanOptions options) {
+  options.device = options.device.value_or(cache.device());
+  require<TypeError>(options.device == cache.device(),
+                     "device is {}, but must be left out or be that of the cache, {}",
+                     *options.device, cache.device());
+  return options;
+}
 
 }  // namespace
 
@@ -28,13 +37,14 @@ class Plan::State {
         current_{{}, Schedule(geometry, num_q_heads, options.share_prefixes)},
         spare_(current_),
         selected_(current_.schedule),
-        has_capacity_(options.max_requests && options.max_tokens && options.max_kv_len) {
-    const Device device = options.device.value_or(Device());
-    require(device.is_cpu(), "device is {}, but must be the CPU", device);
+        has_capacity_(options.max_requests && options.max_tokens && options.max_kv_len),
+        device_(options.device.value_or(Device())) {
+    if (!device_.is_cpu()) on_device_ = cuda_backend(device_).make_plan(rules_, options);
     if (!has_capacity_) return;
     masked_.reserve(rules_.max_tokens);
     for (PlannedStep* step : {&current_, &spare_}) {
       step->batch.reserve(rules_);
+      if (on_device_) continue;
       CpuBackend::instance().reserve(rules_, step->schedule.reserve(rules_), scratch_);
     }
   }
@@ -45,14 +55,19 @@ class Plan::State {
     spare_.batch.causal.assign(causal != nullptr ? *causal : current_.batch.causal.view(),
                                rules_.max_requests);
     spare_.batch.assign(batch, rules_);
-    spare_.schedule.assign(spare_.batch, num_threads());
+    if (on_device_) {
+      on_device_->update(spare_.batch);
+    } else {
+      spare_.schedule.assign(spare_.batch, num_threads());
+    }
     std::swap(current_, spare_);
   }
 
   void run(const ConstView& q, const KVCache& cache, const View& out, const RunOptions& options) {
     const std::scoped_lock lock(mutex_);
-    const CacheStorage& pages = storage_of(cache);
+    const CacheStorage& pages = storage_on_any_device(cache);
     Call call = checked({q, pages, out, options});
+    if (on_device_) return on_device_->run(call, out);
     call.start = std::chrono::steady_clock::now();
     if (call.selected) return pages.backend->attend(call, schedule_selected(call), out, scratch_);
     const bool has_masks = call.mask || call.bias;
@@ -68,8 +83,24 @@ class Plan::State {
   }
 
   [[nodiscard]] Call checked(const RunArguments& arguments) const {
-    return check_run(rules_, current_.batch, arguments, current_.batch.num_tokens,
-                     rules_.num_q_heads);
+    require<TypeError>(arguments.cache.keys.device == device_,
+                       "cache is on {}, but the plan was made for {}", arguments.cache.keys.device,
+                       device_);
+    if (on_device_) cuda_backend(device_).check_options(arguments.options);
+    const Call call =
+        check_run(rules_, current_.batch, arguments, current_.batch.num_tokens, rules_.num_q_heads);
+    if (on_device_) on_device_->check(call);
+    return call;
+  }
+
+  [[nodiscard]] Device device() const { return device_; }
+
+  [[nodiscard]] std::vector<int64_t> work_costs() {
+    const std::scoped_lock lock(mutex_);
+    if (on_device_) return on_device_->work_costs();
+    std::vector<int64_t> costs;
+    for (const WorkItem& item : current_.schedule.items) costs.push_back(item.cost);
+    return costs;
   }
 
   template <class Read>
@@ -97,6 +128,8 @@ class Plan::State {
   PlannedStep spare_;
   Schedule selected_;
   bool has_capacity_;
+  Device device_;
+  std::unique_ptr<DevicePlan> on_device_;  ///< Null on the CPU.
   std::vector<MaskedKeys> masked_;
   Scratch scratch_;
   Turns mutex_;  ///< Calls on one plan take turns: they share its scratch.
@@ -104,7 +137,7 @@ class Plan::State {
 
 Plan::Plan(const Batch& batch, const KVCache& cache, int64_t num_q_heads,
            const PlanOptions& options)
-    : Plan(batch, cache.geometry(), num_q_heads, options) {}
+    : Plan(batch, cache.geometry(), num_q_heads, on_device_of(cache, options)) {}
 
 Plan::Plan(const Batch& batch, const CacheGeometry& geometry, int64_t num_q_heads,
            const PlanOptions& options)
@@ -128,9 +161,11 @@ void Plan::run(const ConstView& q, const KVCache& cache, const View& out,
 void Plan::check(const ConstView& q, const KVCache& cache, const View& out,
                  const RunOptions& options) const {
   state_->inspect([&](const PlannedStep& /*step*/) {
-    return state_->checked({q, storage_of(cache), out, options});
+    return state_->checked({q, storage_on_any_device(cache), out, options});
   });
 }
+
+Device Plan::device() const { return state_->device(); }
 
 int64_t Plan::num_requests() const {
   return state_->inspect([](const PlannedStep& step) { return std::ssize(step.batch.requests); });
@@ -140,13 +175,7 @@ int64_t Plan::num_tokens() const {
   return state_->inspect([](const PlannedStep& step) { return step.batch.num_tokens; });
 }
 
-std::vector<int64_t> Plan::work_costs() const {
-  return state_->inspect([](const PlannedStep& step) {
-    std::vector<int64_t> costs;
-    for (const WorkItem& item : step.schedule.items) costs.push_back(item.cost);
-    return costs;
-  });
-}
+std::vector<int64_t> Plan::work_costs() const { return state_->work_costs(); }
 
 Products parse_products(std::string_view name) {
   require(name == "exact" || name == "int8", "products is '{}', but must be exact or int8", name);
@@ -155,7 +184,7 @@ Products parse_products(std::string_view name) {
 
 void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,
                const PlanOptions& plan_options, const RunOptions& run_options) {
-  require_query_axes(q, batch.num_tokens());  // Before planning for that many.
+  require_query_axes(q, batch.num_tokens(), cache.device());  // Before planning for that many.
   PlanOptions options = plan_options;
   options.separate_new_kv |= run_options.new_keys || run_options.new_values;
   Plan(batch, cache, q.shape[q.rank - 2], options).run(q, cache, out, run_options);

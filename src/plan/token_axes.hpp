@@ -5,11 +5,12 @@
 
 namespace splitfuse::detail {
 
-/// The arrays that have the token axes of `q`: [tokens], or [requests, queries].
+/// The arrays that have the device and the token axes of `q`: [tokens], or [requests, queries].
 class TokenAxes {
  public:
-  TokenAxes(const ConstView& q, const CheckedBatch& batch, int64_t num_rows) : q_(q) {
-    require_query_axes(q, num_rows);
+  TokenAxes(const ConstView& q, const CheckedBatch& batch, int64_t num_rows, Device device = {})
+      : q_(q) {
+    require_query_axes(q, num_rows, device);
     require(!by_request() ||
                 (q.shape[0] >= std::ssize(batch.requests) && q.shape[1] >= batch.max_q_len),
             "q has shape {}, but q_lens has {} requests of up to {} tokens", q,
@@ -22,9 +23,9 @@ class TokenAxes {
   void check_shape(std::string_view name, const ConstView& view, int64_t heads, int64_t dim) const {
     if (by_request()) {
       require_shape(name, view, "requests, queries, heads, dim",
-                    {q_.shape[0], q_.shape[1], heads, dim});
+                    {q_.shape[0], q_.shape[1], heads, dim}, q_.device);
     } else {
-      require_shape(name, view, "tokens, heads, dim", {q_.shape[0], heads, dim});
+      require_shape(name, view, "tokens, heads, dim", {q_.shape[0], heads, dim}, q_.device);
     }
   }
 
@@ -38,9 +39,10 @@ class TokenAxes {
   /// [token axes, heads]
   void check_per_head(std::string_view name, const ConstView& view, int64_t heads) const {
     if (by_request()) {
-      require_shape(name, view, "requests, queries, q_heads", {q_.shape[0], q_.shape[1], heads});
+      require_shape(name, view, "requests, queries, q_heads", {q_.shape[0], q_.shape[1], heads},
+                    q_.device);
     } else {
-      require_shape(name, view, "tokens, q_heads", {q_.shape[0], heads});
+      require_shape(name, view, "tokens, q_heads", {q_.shape[0], heads}, q_.device);
     }
   }
 
