@@ -1,4 +1,4 @@
-"""Importing this module registers the operators `torch.ops.splitfuse.*`.
+"""The operators `torch.ops.splitfuse.*`.
 
 They take plain tensors, declare what they change and have fake implementations, so `torch.compile`
 keeps them in one graph. A cache is the tensors that `KVCache.wrap` takes. None has a backward pass.
@@ -7,16 +7,11 @@ keeps them in one graph. A cache is the tensors that `KVCache.wrap` takes. None 
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 import splitfuse as sf
 from splitfuse._core import block_size
-from splitfuse._extras import require
-
-require("torch", "torch")
-
-import torch  # noqa: E402
-from torch import Tensor  # noqa: E402
-
-__all__: list[str] = []
 
 _LIBRARY = torch.library.Library("splitfuse", "DEF")
 
@@ -36,7 +31,7 @@ _CACHE_KEYWORDS = (
 _BATCH_KEYWORDS = ("q_starts", "kv_offsets", "parents")
 
 
-def _register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
     # Not `custom_op`, whose Python wrappers cost more than a small decode does.
     name = _LIBRARY.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
     _LIBRARY.impl(name, kernel, "CPU")
@@ -116,7 +111,7 @@ def _fake_attention(
     return _fake_results(q, values.shape[-1] // elements * channels, options.get("out_dtype"))
 
 
-_register(
+register(
     """attention(Tensor q, Tensor keys, Tensor values, Tensor q_lens, Tensor kv_lens,
         Tensor? page_table=None, *, str layout="HND", Tensor? key_rope=None,
         Tensor? key_scale=None, Tensor? value_scale=None,
@@ -159,7 +154,7 @@ def _fake_select_keys(
     return q.new_empty(shape, dtype=torch.int32), q.new_empty(shape, dtype=torch.float32)
 
 
-_register(
+register(
     """select_keys(Tensor q, Tensor keys, Tensor weights, SymInt count, Tensor q_lens,
         Tensor kv_lens, Tensor? page_table=None, *, str layout="HND", Tensor? key_rope=None,
         Tensor? key_scale=None, Tensor? key_offset=None,
@@ -180,7 +175,7 @@ def _write(
     cache.write(k, v, slots, **options)
 
 
-_register(
+register(
     """write(Tensor(a!) keys, Tensor(b!) values, Tensor k, Tensor? v, Tensor slots, *,
         str layout="HND", Tensor(c!)? key_rope=None,
         Tensor(d!)? key_scale=None, Tensor(e!)? value_scale=None,
@@ -199,7 +194,7 @@ def _fake_merge(
     return _fake_results(outs[0], outs[0].shape[-1], out_dtype)
 
 
-_register(
+register(
     "merge(Tensor[] outs, Tensor[] lses, *, ScalarType? out_dtype=None) -> (Tensor, Tensor)",
     sf.merge,
     _fake_merge,
@@ -218,7 +213,7 @@ def _convolve(
     return sf.convolve(x, weight, batch, state, **options)
 
 
-_register(
+register(
     """convolve(Tensor x, Tensor weight, Tensor q_lens, Tensor kv_lens, Tensor(a!)? state=None, *,
         Tensor? reads=None, Tensor? writes=None, Tensor? q_starts=None, Tensor? parents=None,
         bool residual=False, bool zero_start=False
