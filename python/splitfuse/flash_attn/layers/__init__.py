@@ -1,0 +1,3 @@
+from splitfuse.flash_attn.layers import rotary
+
+__all__ = ["rotary"]
