@@ -39,7 +39,7 @@ def row_elements(dtype: str, channels: int) -> int:
 
 @dataclass(frozen=True)
 class Case:
-    """A causal attention call. The defaults are those of every workload."""
+    """An attention call. The defaults are those of every workload."""
 
     requests: tuple[Request, ...]
     q_heads: int = 32
@@ -52,6 +52,8 @@ class Case:
     value_dtype: str | None = None
     page_size: int = 128
     layout: str = "HND"
+    #: If not, splitfuse is called through the SDPA drop-in, and has no cache.
+    causal: bool = True
     window: int | None = None
     sinks: int = 0
     values_in_keys: bool = False
@@ -76,7 +78,7 @@ class Case:
 
     def __post_init__(self) -> None:
         for q_len, kv_len in self.requests:
-            if not 1 <= q_len <= kv_len:
+            if min(q_len, kv_len) < 1 or (self.causal and q_len > kv_len):
                 raise ValueError(
                     f"a request has {q_len} new tokens and {kv_len} keys, but needs at least one "
                     "new token, and its keys count the new tokens"
@@ -111,6 +113,8 @@ class Case:
                 f"a shared prefix of {self.prefix} keys needs a page_size that divides it, "
                 "and no window"
             )
+        if not self.causal and (self.window or self.formats != (self.dtype, self.dtype)):
+            raise ValueError("an encoder takes no window, and its keys have the query's type")
         if self.selected and (self.window or self.prefix or self.sinks or not self.decode_only):
             raise ValueError(
                 f"{self.selected} selected keys need requests of one new token, with no window, "
@@ -194,6 +198,8 @@ class Case:
             return self.gathered().operations
         pairs = sum(
             self._pairs_up_to(kv_len) - self._pairs_up_to(kv_len - q_len) + q_len * self.sinks
+            if self.causal
+            else q_len * kv_len
             for q_len, kv_len in self.requests
         )
         return 2 * pairs * self.q_heads * (self.head_dim + self.v_dim)
@@ -228,7 +234,9 @@ class Case:
             + (f"/{self.v_dim}" if self.v_dim != self.head_dim else ""),
             self.dtype + (f" over {stored}" if stored != self.dtype else ""),
             self.rotate and "rotated",
-            f"{self.layout} pages of {self.page_size}",
+            f"{self.layout} pages of {self.page_size}"
+            if self.causal
+            else f"{self.layout}, not causal",
             self.window and f"window {self.window}",
             self.sinks and f"{self.sinks} sink rows",
             self.values_in_keys and "V in K",

@@ -10,6 +10,7 @@ import torch
 import splitfuse as sf
 from splitfuse._formats import FLOAT_FORMATS, SCALED_FORMATS, sketch_shape
 
+from . import drop_in
 from .case import Case, row_elements
 from .contender import Call, Run
 from .inputs import Inputs, Pages, empty_cache, random_keys, shuffled_pages
@@ -17,6 +18,8 @@ from .inputs import Inputs, Pages, empty_cache, random_keys, shuffled_pages
 
 def prepare(inputs: Inputs, copies: int) -> Run:
     case = inputs.case
+    if not case.causal:
+        return drop_in.prepare(inputs, copies)
     pages = shuffled_pages(case, case.page_size)
     batch, plan = _plan(case, pages)
     options: dict[str, Any] = {}

@@ -47,8 +47,9 @@ def _attend(inputs: Inputs, span: Span, tokens: Tensor, heads: slice, kv_head: i
     )
     scores = inputs.q[tokens, heads].double() @ k.T / math.sqrt(case.head_dim)
 
-    # Both are counted back from the end of the request.
-    age = (tokens - span.tokens.stop)[:, None, None] - torch.arange(-len(rows), 0)
-    hidden = (age < 0) | (age >= (case.window or len(rows)))
-    scores[..., case.sinks :].masked_fill_(hidden, -math.inf)
+    if case.causal:
+        # Both are counted back from the end of the request.
+        age = (tokens - span.tokens.stop)[:, None, None] - torch.arange(-len(rows), 0)
+        hidden = (age < 0) | (age >= (case.window or len(rows)))
+        scores[..., case.sinks :].masked_fill_(hidden, -math.inf)
     return scores.softmax(dim=-1) @ v

@@ -73,6 +73,16 @@ def _standard() -> Iterable[Workload]:
         "mla", Case(requests(8, 1, 4096), 16, 1, 576, 512, values_in_keys=True), (twice,)
     )
 
+    padded = tuple(Request(512, 512 - 36 * index) for index in range(8))
+    for name, batch, heads in (
+        ("vision", requests(32, 197, 197), 12),
+        ("text", padded, 12),
+        ("speech", requests(1, 1500, 1500), 6),
+    ):
+        case = Case(batch, heads, heads, 64, causal=False)
+        yield Workload(f"encoder/{name}", case, (OverPeer(1.5),))
+        yield Workload(f"encoder/{name}-float32", replace(case, dtype="float32"), (OverPeer(1.15),))
+
     sparse = Case(requests(8, 1, 131072), 128, 1, 576, 512, values_in_keys=True, selected=2048)
     dense = OverBaseline(1 / 1.3, "2048 keys in a row", (sparse.gathered(),))
     yield Workload("selected/attention", sparse, (dense,), with_peers=False)

@@ -1,4 +1,7 @@
-"""ONNX Runtime's GroupQueryAttention in float32, with the past and the present in one buffer."""
+"""ONNX Runtime's GroupQueryAttention in float32, with the past and the present in one buffer.
+
+That is always causal, so an encoder gets MultiHeadAttention.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from ..case import Case
 from ..contender import Call, Form, RefusedError, Run, in_turn
 from ..inputs import Inputs, spans
 from .dense import Block, dense_blocks, require_no_prefix
+
+_Names = tuple[str, ...]
 
 _FLOAT_INPUTS = ("query", "key", "value", "past_key", "past_value")
 _INT_INPUTS = ("seqlens_k", "total_sequence_length")
@@ -33,10 +38,29 @@ class OnnxRuntime:
             raise RefusedError("needs keys and values of one size")
         if case.window is not None:
             raise RefusedError("is not compared on windows")
-        return {"float32": self._prepare}
+        if not case.causal and case.group > 1:
+            raise RefusedError("groups heads only in causal attention")
+        return {"float32": self._prepare if case.causal else self._prepare_encoder}
+
+    def _prepare_encoder(self, inputs: Inputs, copies: int) -> Run:
+        case, names = inputs.case, (_FLOAT_INPUTS[:3], (), _OUTPUTS[:1])
+        session = self._session("MultiHeadAttention", *names, num_heads=case.q_heads)
+        out, calls = torch.zeros(inputs.q.shape), []
+        for _ in range(copies):
+            blocks = dense_blocks(inputs, torch.float32)
+            outs = out.split([len(block.q) * block.q.shape[2] for block in blocks])
+            parts = []
+            for (q, k, v), rows in zip(blocks, outs, strict=True):
+                arrays = [q.transpose(1, 2).flatten(2), k, v, rows.view(len(q), q.shape[2], -1)]
+                parts.append(self._bound(session, sum(names, ()), arrays))
+            calls.append(in_turn(parts))
+        return Run(calls, lambda _: out)
 
     def _prepare(self, inputs: Inputs, copies: int) -> Run:
-        session = self._session(inputs.case)
+        heads = {"num_heads": inputs.case.q_heads, "kv_num_heads": inputs.case.kv_heads}
+        session = self._session(
+            "GroupQueryAttention", _FLOAT_INPUTS, _INT_INPUTS, _OUTPUTS, **heads
+        )
         out = torch.zeros(inputs.q.shape)
         calls = []
         for _ in range(copies):
@@ -51,22 +75,19 @@ class OnnxRuntime:
             calls.append(in_turn(parts))
         return Run(calls, lambda _: out)
 
-    def _session(self, case: Case) -> Any:
+    def _session(
+        self, operator: str, floats: _Names, ints: _Names, outputs: _Names, **attributes: int
+    ) -> Any:
         helper, types = self._onnx.helper, self._onnx.TensorProto
 
-        def declare(names: tuple[str, ...], element: int) -> list[Any]:
+        def declare(names: _Names, element: int) -> list[Any]:
             return [helper.make_tensor_value_info(name, element, None) for name in names]
 
         node = helper.make_node(
-            "GroupQueryAttention",
-            _FLOAT_INPUTS + _INT_INPUTS,
-            _OUTPUTS,
-            domain="com.microsoft",
-            num_heads=case.q_heads,
-            kv_num_heads=case.kv_heads,
+            operator, floats + ints, outputs, domain="com.microsoft", **attributes
         )
-        inputs = declare(_FLOAT_INPUTS, types.FLOAT) + declare(_INT_INPUTS, types.INT32)
-        graph = helper.make_graph([node], "attention", inputs, declare(_OUTPUTS, types.FLOAT))
+        inputs = declare(floats, types.FLOAT) + declare(ints, types.INT32)
+        graph = helper.make_graph([node], "attention", inputs, declare(outputs, types.FLOAT))
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
@@ -92,10 +113,13 @@ class OnnxRuntime:
             block.k,
             block.v,
         ]
+        return self._bound(session, _FLOAT_INPUTS + _INT_INPUTS + _OUTPUTS, arrays)
+
+    def _bound(self, session: Any, names: _Names, arrays: list[Tensor]) -> Call:
         wrap = self._runtime.OrtValue.ortvalue_from_numpy
         values = [wrap(each.contiguous().numpy()) for each in arrays]
         binding = session.io_binding()
-        for name, value in zip(_FLOAT_INPUTS + _INT_INPUTS + _OUTPUTS, values, strict=True):
+        for name, value in zip(names, values, strict=True):
             bind = binding.bind_ortvalue_output if name in _OUTPUTS else binding.bind_ortvalue_input
             bind(name, value)
         return functools.partial(_run, session, binding, values)

@@ -107,9 +107,9 @@ def _call(
     elif operator is _SDPA:  # zentorch groups heads without being asked.
         options["enable_gqa"] = True
 
-    if q_len == kv_len and not folded and case.window is None:
+    if case.causal and q_len == kv_len and not folded and case.window is None:
         options["is_causal"] = True
-    elif q_len > 1:
+    elif case.causal and q_len > 1:
         options["attn_mask"] = mask(q_len, kv_len, case.group if folded else 1)
     return functools.partial(operator, q, k, v, **options)
 

@@ -24,8 +24,8 @@ class Sglang:
     def forms(self, case: Case) -> Mapping[str, Form]:
         if case.cache_dtype == "float32":
             raise RefusedError("has no float32 kernel")
-        if case.window is not None:
-            raise RefusedError("is not compared on windows")
+        if case.window is not None or not case.causal:
+            raise RefusedError("is not compared on windows or encoders")
         if not case.decode_only and (case.head_dim % 32 or case.v_dim % 32):
             raise RefusedError("extends only at head sizes that 32 divides")
         if all(q_len > 1 for q_len, _ in case.requests):
