@@ -30,8 +30,8 @@ struct ParallelOptions {
 };
 
 /// The work of one step on one rank of a grid. All ranks make the same calls with the same batch,
-/// though each may have its own page table. If they differ, or one has bad input, the call throws
-/// `Error` on all of them and changes nothing.
+/// though each may have its own page table and `kv_offsets`. If they differ, or one has bad input,
+/// the call throws `Error` on all of them and changes nothing.
 ///
 /// A rank works on its own *rows*: for each request in turn either all its tokens, or a head and a
 /// tail chunk of them, padded so that all ranks have as many rows and as much work.
@@ -39,9 +39,9 @@ struct ParallelOptions {
 ///     10 tokens, pcp 3:   rank 0: 0 1 . .    rank 1: 2 3 8 9    rank 2: 4 5 6 7
 class ParallelPlan {
  public:
-  /// `batch` is the whole step, with a page table and without `q_starts` or `kv_offsets`. `cache`
-  /// gives the geometry and the type, and `num_q_heads` counts this rank's heads. The communicator
-  /// must outlive the plan.
+  /// `batch` is the whole step. `cache` gives the geometry and the type, and `num_q_heads` counts
+  /// this rank's heads. With a capacity, the plan takes the memory for `update` and `run` at once.
+  /// The communicator must outlive the plan.
   ParallelPlan(Communicator& communicator, const Grid& grid, const Batch& batch,
                const KVCache& cache, int64_t num_q_heads, const PlanOptions& plan_options = {},
                const ParallelOptions& options = {});
@@ -57,8 +57,11 @@ class ParallelPlan {
   /// are [rows, heads, dim], with the heads that `Grid` gives this rank; `v` is left out where the
   /// values lie in the keys. Pad rows, and any beyond `num_rows()`, get 0 and an LSE of -inf.
   ///
-  /// `q_rope` and `lse` go by rows. The other options are those that a single rank would have for
-  /// the whole batch and the heads of this rank's DCP group.
+  /// A key is stored at its token's position, if that is from 0 to kv_len - 1. Without `k` and `v`,
+  /// as `separate_new_kv` requires, nothing is stored and the cache may be read-only.
+  ///
+  /// `q_rope`, `new_keys`, `new_values`, `selected` and `lse` go by rows. The other options are
+  /// those that a single rank would have for the whole batch and the heads of its DCP group.
   void run(const ConstView& q, const ConstView& k, const ConstView& v, KVCache& cache,
            const View& out, const RunOptions& options = {});
 

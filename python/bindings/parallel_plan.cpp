@@ -28,12 +28,14 @@ ContextRoute to_route(std::string_view name) {
 
 void construct(PyParallelPlan* self, PyCommunicator& communicator, const Grid& grid,
                const PyBatch& batch, PyCache& cache, int64_t num_q_heads, const CausalArg& causal,
-               const WindowArg& window, bool share_prefixes, std::optional<int64_t> max_requests,
-               std::optional<int64_t> max_tokens, std::optional<int64_t> max_kv_len,
-               int64_t decode_threshold, std::string_view context_route) {
+               const WindowArg& window, bool separate_new_kv, bool share_prefixes,
+               std::optional<int64_t> max_requests, std::optional<int64_t> max_tokens,
+               std::optional<int64_t> max_kv_len, int64_t decode_threshold,
+               std::string_view context_route) {
   const CausalFlags flags(causal);
   const PlanOptions plan_options{.causal = flags.view(),
                                  .window = to_window(window),
+                                 .separate_new_kv = separate_new_kv,
                                  .share_prefixes = share_prefixes,
                                  .max_requests = max_requests,
                                  .max_tokens = max_tokens,
@@ -61,7 +63,7 @@ nb::object run(const RunKeywords& keywords, PyParallelPlan& self, const SameArra
   const Array queries = Array::input("q", q);
   const Array keys = Array::input("k", k);
   const Array values = Array::input("v", v);
-  KVCache& pages = cache.written();
+  KVCache& pages = keys ? cache.written() : cache.checked();
   return keywords.run(
       queries, pages.geometry().value_dim, [&](const View& out, const RunOptions& options) {
         self.communicator->locked_without_gil([&] {
@@ -138,8 +140,9 @@ void bind_parallel_plan(nb::module_& module) {
                                   "Use `splitfuse.distributed.ParallelPlan`, which extends this.");
   plan.def("__init__", &construct, "communicator"_a, "grid"_a, "batch"_a, "cache"_a,
            "num_q_heads"_a, nb::kw_only(), "causal"_a = true, "window"_a = nb::none(),
-           "share_prefixes"_a = false, "max_requests"_a = nb::none(), "max_tokens"_a = nb::none(),
-           "max_kv_len"_a = nb::none(), "decode_threshold"_a = ParallelOptions{}.decode_threshold,
+           "separate_new_kv"_a = false, "share_prefixes"_a = false, "max_requests"_a = nb::none(),
+           "max_tokens"_a = nb::none(), "max_kv_len"_a = nb::none(),
+           "decode_threshold"_a = ParallelOptions{}.decode_threshold,
            "context_route"_a = "cheapest",
            "`batch` is the whole step, and `num_q_heads` counts this rank's heads.\n\n"
            "A request with more than `decode_threshold` new tokens is split over the PCP ranks.\n"
@@ -172,9 +175,10 @@ void bind_parallel_plan(nb::module_& module) {
   def_with_run_keywords(
       plan, "run", &run,
       "Stores k and v in the shards that own them, then attends. All are [rows, heads, dim].\n\n"
-      "`q_rope`, `out` and `lse` go by rows too. The other options are those that a single\n"
+      "With None for both k and v, nothing is stored. `q_rope`, `new_keys`, `new_values`,\n"
+      "`selected`, `out` and `lse` go by rows too. The other options are those that a single\n"
       "rank would have for the whole batch and the heads of this rank's DCP group.",
-      "q"_a, "k"_a, "v"_a.none(), "cache"_a, nb::kw_only());
+      "q"_a, "k"_a.none(), "v"_a.none(), "cache"_a, nb::kw_only());
 }
 
 }  // namespace splitfuse::python

@@ -685,7 +685,7 @@ class Communicator:
 class ParallelPlan:
     """Use `splitfuse.distributed.ParallelPlan`, which extends this."""
 
-    def __init__(self, communicator: Communicator, grid: Grid, batch: Batch, cache: KVCache, num_q_heads: int, *, causal: Causal = True, window: Window | None = None, share_prefixes: bool = False, max_requests: int | None = None, max_tokens: int | None = None, max_kv_len: int | None = None, decode_threshold: int = 16, context_route: str = 'cheapest') -> None:
+    def __init__(self, communicator: Communicator, grid: Grid, batch: Batch, cache: KVCache, num_q_heads: int, *, causal: Causal = True, window: Window | None = None, separate_new_kv: bool = False, share_prefixes: bool = False, max_requests: int | None = None, max_tokens: int | None = None, max_kv_len: int | None = None, decode_threshold: int = 16, context_route: str = 'cheapest') -> None:
         """
         `batch` is the whole step, and `num_q_heads` counts this rank's heads.
 
@@ -741,15 +741,16 @@ class ParallelPlan:
     def __repr__(self) -> str: ...
 
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
+    def run(self, q: ArrayT, k: Array | None, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[False] = False) -> ArrayT: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
+    def run(self, q: ArrayT, k: Array | None, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: Literal[True]) -> tuple[ArrayT, ArrayT]: ...
     @overload
-    def run(self, q: ArrayT, k: Array, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
+    def run(self, q: ArrayT, k: Array | None, v: Array | None, cache: KVCache, *, scale: float | None = None, softcap: float | None = None, alibi_slopes: Numbers | None = None, sink_keys: Array | None = None, sink_values: Array | None = None, sink_logits: Numbers | None = None, mask: Array | None = None, bias: Array | None = None, bias_scales: Numbers | None = None, q_rope: Array | None = None, new_keys: Array | None = None, new_values: Array | None = None, selected: Array | None = None, selected_block: int = 1, skip_mass: float = 0.0, products: str = 'exact', out: ArrayT | None = None, lse: ArrayT | None = None, out_dtype: DType | None = None, return_lse: bool) -> ArrayT | tuple[ArrayT, ArrayT]:
         """
         Stores k and v in the shards that own them, then attends. All are [rows, heads, dim].
 
-        `q_rope`, `out` and `lse` go by rows too. The other options are those that a single
+        With None for both k and v, nothing is stored. `q_rope`, `new_keys`, `new_values`,
+        `selected`, `out` and `lse` go by rows too. The other options are those that a single
         rank would have for the whole batch and the heads of this rank's DCP group.
         """
 

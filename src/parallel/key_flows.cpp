@@ -1,10 +1,31 @@
 #include "parallel/key_flows.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 #include "core/arithmetic.hpp"
 
 namespace splitfuse::detail::parallel {
+namespace {
+
+/// The most rows of a shard that a step within the capacity sends. Where the route is forced, that
+/// goes by the size of the cache, since no machine may have room for every request at full length.
+int64_t most_cached_rows(const Setup& setup, const Capacity& most) {
+  const Shard first{0, setup.place.shard.count, setup.place.shard.interleave};
+  const int64_t keys = setup.options.context_route == ContextRoute::kCheapest
+                           ? ceil_div(setup.most_keys_to_move(most.tokens), first.count)
+                           : setup.geometry.num_pages * setup.geometry.page_size;
+  const int64_t for_rounding = most.split_requests * 2 * first.interleave;
+  return std::min(keys + for_rounding, most.split_requests * first.local_length(most.kv_len));
+}
+
+}  // namespace
+
+Accumulator::Accumulator(const Setup& setup) : sub_batch_(SubBatch::for_messages(setup)) {
+  const Capacity most = setup.capacity_for(Route::kNewKeysOnly);
+  skipped_rows_.reserve(2 * most.split_requests);
+  Partial::reserve(partial_, most.rows, setup.num_q_heads, setup.geometry.value_dim);
+}
 
 void Accumulator::start(const StepLayout& layout, const ConstView& q, const RunOptions& options,
                         const Partial& total) {
@@ -15,20 +36,34 @@ void Accumulator::start(const StepLayout& layout, const ConstView& q, const RunO
   is_first_ = true;
 }
 
-void Accumulator::attend(SubBatch& sub_batch, const KVCache& message, const Shard& shard,
+void Accumulator::attend(const KVCache& message, const Shard& shard,
                          std::span<const RequestKeys> requests) {
-  sub_batch.start_packed(*layout_, shard);
+  attend(message, shard, requests, kFromBlockStart);
+  if (options_.selected_block > 1) attend(message, shard, requests, kBeforeBlockStart);
+}
+
+/// Only new keys are ever cut: a shard's begin with a block.
+RequestKeys Accumulator::part_of(RequestKeys held, Part part) const {
+  const int64_t cut = std::min(round_up(held.keys.begin, options_.selected_block), held.keys.end);
+  if (part == kBeforeBlockStart) return {held.request, {held.keys.begin, cut}, held.first_row};
+  return {held.request, {cut, held.keys.end}, held.first_row + cut - held.keys.begin};
+}
+
+void Accumulator::attend(const KVCache& message, const Shard& shard,
+                         std::span<const RequestKeys> requests, Part part) {
+  sub_batch_.start(*layout_, shard);
   skipped_rows_.clear();
   Interval rows;
-  for (const RequestKeys& held : requests) {
+  for (const RequestKeys& all : requests) {
+    const RequestKeys held = part_of(all, part);
     for (const Chunk& chunk : layout_->chunks(*held.request, layout_->place().p)) {
       const bool sees_keys =
           !overlap(layout_->visible(*held.request, chunk.positions), held.keys).empty();
       if (chunk.positions.empty() || !(sees_keys || is_first_)) continue;
       if (rows.empty()) rows = {chunk.first_row, chunk.first_row};
       skipped_rows_.push_back({rows.end, chunk.first_row});
-      sub_batch.skip_rows(chunk.first_row - rows.end);
-      sub_batch.add({held.request, chunk.positions, held.keys, held.first_row});
+      sub_batch_.skip_rows(chunk.first_row - rows.end);
+      sub_batch_.add({held.request, chunk.positions, held.keys, held.first_row});
       rows.end = chunk.first_row + chunk.positions.size();
     }
   }
@@ -36,66 +71,90 @@ void Accumulator::attend(SubBatch& sub_batch, const KVCache& message, const Shar
 
   const ConstView q = q_.slice(0, rows.begin, rows.end);
   const Partial total = total_.rows(rows.begin, rows.size());
+  RunOptions options = options_;
+  if (options.selected) options.selected = options.selected.slice(0, rows.begin, rows.end);
   if (is_first_) {
-    sub_batch.run(q, message, total, options_);
+    sub_batch_.run(q, message, total, options);
     // The rows in between have seen the sinks too, but belong to no request or to another flow.
     for (const Interval skipped : skipped_rows_) total_.rows(skipped.begin, skipped.size()).clear();
     is_first_ = false;
     return;
   }
   const Partial partial = Partial::reserve(partial_, rows.size(), q.shape[1], total.out.shape[2]);
-  sub_batch.run(q, message, partial, without_sinks(options_));
+  sub_batch_.run(q, message, partial, without_sinks(options));
   merger_.add(total);
   merger_.add(partial);
   merger_.merge_into(total);
 }
 
+void NewKeyFlow::Manifest::clear() {
+  for (std::vector<RequestKeys>& side : requests) side.clear();
+  for (auto* rows : {&sender_rows, &stored_rows, &stored_slots}) rows->clear();
+}
+
+void NewKeyFlow::Delivery::reserve(const CacheStorage& like, int64_t num_requests,
+                                   int64_t num_rows) {
+  for (std::vector<RequestKeys>& side : manifest.requests) side.reserve(num_requests);
+  for (auto* rows : {&manifest.sender_rows, &manifest.stored_rows, &manifest.stored_slots}) {
+    rows->reserve(num_rows);
+  }
+  message.reserve(like, num_rows);
+}
+
+NewKeyFlow::NewKeyFlow(const Link& link, const Setup& setup, const CacheStorage& like)
+    : link_(link) {
+  const Capacity most = setup.capacity_for(Route::kNewKeysOnly);
+  own_.reserve(like, most.split_requests, most.rows);
+  if (setup.place.pcp == 1) return;
+  outgoing_.reserve(like, most.split_requests, most.split_rows);
+  for (Delivery& incoming : incoming_) incoming.reserve(like, most.split_requests, most.split_rows);
+}
+
 void NewKeyFlow::start(const StepLayout& layout, const ConstView& k, const ConstView& v,
-                       const KVCache& cache) {
+                       const CacheStorage& like) {
   layout_ = &layout;
-  cache_ = &cache;
+  like_ = &like;
   Manifest& manifest = own_.manifest;
-  for (std::vector<RequestKeys>& requests : manifest.requests) requests.clear();
+  manifest.clear();
   for (const RequestLayout& request : layout.requests()) {
     if (request.route == Route::kWhole) continue;
-    const std::array chunks = layout.chunks(request, layout.place().p);
     for (const Side side : {kHeads, kTails}) {
-      manifest.requests.at(side).push_back(
-          {&request, chunks.at(side).positions, chunks.at(side).first_row});
+      const Chunk chunk = layout.chunks(request, layout.place().p).at(side);
+      const Interval keys = overlap(request.keys_of(chunk.positions), request.uncached());
+      manifest.requests.at(side).push_back({&request, keys, chunk.first_row});
     }
   }
-  manifest.sender_rows.resize(layout.num_rows());
+  manifest.sender_rows.resize(k ? layout.num_rows() : 0);
   std::iota(manifest.sender_rows.begin(), manifest.sender_rows.end(), 0);
-  own_.message.reserve(cache, layout.num_rows(), layout.num_rows());
-  own_.message.write(k, v, manifest.sender_rows);
+  own_.message.reserve(like, std::ssize(manifest.sender_rows));
+  if (k) own_.message.write(k, v, manifest.sender_rows);
 }
 
 void NewKeyFlow::list(int64_t sender, int64_t receiver, Manifest& manifest) const {
   const GridPosition& place = layout_->place();
   Shard shard = place.shard;
   shard.index = receiver * place.dcp + place.d;
-  for (std::vector<RequestKeys>& requests : manifest.requests) requests.clear();
-  for (auto* rows : {&manifest.sender_rows, &manifest.stored_rows, &manifest.stored_slots}) {
-    rows->clear();
-  }
+  manifest.clear();
 
   for (const RequestLayout& request : layout_->requests()) {
     if (request.route == Route::kWhole) continue;
     for (const Side side : {kHeads, kTails}) {
       const Chunk chunk = layout_->chunks(request, sender).at(side);
+      const Interval keys = request.keys_of(chunk.positions);
       Interval seen;
       for (const Chunk& queries : layout_->chunks(request, receiver)) {
-        seen = hull(seen, overlap(layout_->visible(request, queries.positions), chunk.positions));
+        seen = hull(seen, overlap(layout_->visible(request, queries.positions), keys));
       }
+      seen = overlap(seen, request.uncached());
       const auto append = [&](int64_t position) {
-        manifest.sender_rows.push_back(chunk.first_row + position - chunk.positions.begin);
+        manifest.sender_rows.push_back(chunk.first_row + position - keys.begin);
         return std::ssize(manifest.sender_rows) - 1;
       };
       const int64_t first_row = std::ssize(manifest.sender_rows);
       manifest.requests.at(side).push_back({&request, seen, first_row});
       for (int64_t position = seen.begin; position < seen.end; ++position) append(position);
 
-      const Interval owned = local_indices(shard, chunk.positions);
+      const Interval owned = layout_->stores_keys() ? local_indices(shard, keys) : Interval();
       for (int64_t index = owned.begin; index < owned.end; ++index) {
         const int64_t position = shard.position(index);
         manifest.stored_rows.push_back(seen.contains(position) ? first_row + position - seen.begin
@@ -111,13 +170,12 @@ void NewKeyFlow::send(int64_t turn) {
   const int64_t sender = (place.p - turn + place.pcp) % place.pcp;
   Delivery& incoming = delivery(turn);
   list(sender, place.p, incoming.manifest);
-  incoming.message.reserve(*cache_, std::ssize(incoming.manifest.sender_rows), layout_->num_rows());
+  incoming.message.reserve(*like_, std::ssize(incoming.manifest.sender_rows));
   link_.receive(Channel::kNewKeys, place.peer(sender, place.d), incoming.message.bytes());
 
   const int64_t receiver = (place.p + turn) % place.pcp;
   list(place.p, receiver, outgoing_.manifest);
-  outgoing_.message.reserve(*cache_, std::ssize(outgoing_.manifest.sender_rows),
-                            layout_->num_rows());
+  outgoing_.message.reserve(*like_, std::ssize(outgoing_.manifest.sender_rows));
   outgoing_.message.pack(own_.message, outgoing_.manifest.sender_rows);
   link_.send(Channel::kNewKeys, place.peer(receiver, place.d), outgoing_.message.bytes());
 }
@@ -129,9 +187,19 @@ void NewKeyFlow::receive(int64_t turn, KVCache& cache) {
 }
 
 void NewKeyFlow::attend(int64_t turn, Side side, Accumulator& accumulator) {
-  const Delivery& visitor = delivery(turn);
-  accumulator.attend(sub_batch_, visitor.message.as_cache(layout_->kv_heads_of(layout_->place().d)),
-                     Shard{}, visitor.manifest.requests.at(side));
+  Delivery& visitor = delivery(turn);
+  const HeadRange heads = layout_->setup().kv_heads_of(layout_->place().d);
+  accumulator.attend(visitor.message.as_cache(heads), Shard{}, visitor.manifest.requests.at(side));
+}
+
+CachedKeyFlow::CachedKeyFlow(const Link& link, const Setup& setup, const CacheStorage& like)
+    : link_(link) {
+  const Capacity most = setup.capacity_for(Route::kMoveKeys);
+  const int64_t num_rows = most_cached_rows(setup, most);
+  requests_.reserve(most.split_requests);
+  slots_.reserve(num_rows);
+  own_.reserve(like, num_rows);
+  for (KvMessage& incoming : incoming_) incoming.reserve(like, num_rows, setup.kv_heads_of(0));
 }
 
 /// Fills `requests_` for the message of `shard`, and returns its rows.
@@ -141,7 +209,7 @@ int64_t CachedKeyFlow::list(const Shard& shard) {
   for (const RequestLayout& request : layout_->requests()) {
     if (request.route != Route::kMoveKeys) continue;
     Interval keys = layout_->visible_context(request);
-    keys.begin = round_down(keys.begin, shard.count * shard.interleave);
+    keys.begin = round_down(keys.begin, alignment_);
     requests_.push_back({&request, keys, num_rows});
     num_rows += local_indices(shard, keys).size();
   }
@@ -154,12 +222,14 @@ Shard CachedKeyFlow::source(int64_t turn) const {
   return shard;
 }
 
-void CachedKeyFlow::start(const StepLayout& layout, const KVCache& cache) {
+void CachedKeyFlow::start(const StepLayout& layout, const KVCache& cache, int64_t selected_block) {
   layout_ = &layout;
   cache_ = &cache;
   const Shard shard = source(0);
-  capacity_ = list({0, shard.count, shard.interleave});  // No shard has more than the first.
-  own_.reserve(cache, list(shard), capacity_);
+  // No position lies past the limit, so a larger alignment would be the same.
+  alignment_ =
+      std::lcm(std::min(shard.count * shard.interleave, limits::kMaxLength), selected_block);
+  own_.reserve(storage_of(cache), list(shard));
   slots_.clear();
   for (const RequestKeys& held : requests_) {
     const Interval sent = local_indices(shard, held.keys);
@@ -176,11 +246,11 @@ void CachedKeyFlow::send(int64_t turn) {
   const GridPosition& place = layout_->place();
   if (turn == place.shard.count) return;
   KvMessage& incoming = incoming_.at(turn % 2);
-  incoming.reserve(*cache_, list(source(turn)), capacity_, layout_->kv_heads_of(place.d));
+  incoming.reserve(storage_of(*cache_), list(source(turn)), layout_->setup().kv_heads_of(place.d));
   link_.receive(Channel::kCachedKeys, place.holder(source(turn).index), incoming.bytes());
   const int64_t receiver = (place.shard.index + turn) % place.shard.count;
   link_.send(Channel::kCachedKeys, place.holder(receiver),
-             own_.bytes(layout_->kv_heads_of(receiver % place.dcp)));
+             own_.bytes(layout_->setup().kv_heads_of(receiver % place.dcp)));
 }
 
 void CachedKeyFlow::attend(Accumulator& accumulator) {
@@ -191,8 +261,8 @@ void CachedKeyFlow::attend(Accumulator& accumulator) {
       send(turn + 1);
     }
     if (list(source(turn)) == 0) continue;
-    const KvMessage& message = turn == 0 ? own_ : incoming_.at(turn % 2);
-    accumulator.attend(sub_batch_, message.as_cache(layout_->kv_heads_of(place.d)), source(turn),
+    KvMessage& message = turn == 0 ? own_ : incoming_.at(turn % 2);
+    accumulator.attend(message.as_cache(layout_->setup().kv_heads_of(place.d)), source(turn),
                        requests_);
   }
 }

@@ -28,24 +28,33 @@ struct RequestKeys {
 /// Attends the rank's rows of split requests to one message after another, and sums the results.
 class Accumulator {
  public:
+  explicit Accumulator(const Setup& setup);
+
   /// `options` have the rank's own heads. `total` is empty, and has all the rank's rows.
   void start(const StepLayout& layout, const ConstView& q, const RunOptions& options,
              const Partial& total);
   /// `requests` are in the batch's order. The first call counts the sinks, so it needs an entry, if
-  /// only an empty one, for each split request. A flow brings its own `sub_batch`, whose plan fits
-  /// its messages.
-  void attend(SubBatch& sub_batch, const KVCache& message, const Shard& shard,
-              std::span<const RequestKeys> requests);
+  /// only an empty one, for each split request.
+  void attend(const KVCache& message, const Shard& shard, std::span<const RequestKeys> requests);
 
  private:
+  /// An entry of `selected` counts from a sub-request's first key. So keys that begin within a
+  /// block are attended in two parts.
+  enum Part : uint8_t { kFromBlockStart, kBeforeBlockStart };
+
+  [[nodiscard]] RequestKeys part_of(RequestKeys held, Part part) const;
+  void attend(const KVCache& message, const Shard& shard, std::span<const RequestKeys> requests,
+              Part part);
+
   const StepLayout* layout_ = nullptr;
   ConstView q_;
   RunOptions options_;
   Partial total_;
   bool is_first_ = true;
   std::vector<Interval> skipped_rows_;
+  SubBatch sub_batch_;
   Buffer partial_;
-  Merger merger_;
+  Merger merger_{2};
 };
 
 /// The step's own keys, among the PCP ranks. A rank gets those that it sees or must store.
@@ -54,11 +63,12 @@ class NewKeyFlow {
   /// The sender's head chunks, or its tail chunks.
   enum Side : uint8_t { kHeads, kTails };
 
-  explicit NewKeyFlow(const Link& link) : link_(link) {}
+  NewKeyFlow(const Link& link, const Setup& setup, const CacheStorage& like);
 
-  /// Turn 0 is the rank's own keys, which are converted as the cache would store them.
+  /// Turn 0 is the rank's own keys, which are converted as `like` would store them. Without `k`,
+  /// all messages are empty.
   void start(const StepLayout& layout, const ConstView& k, const ConstView& v,
-             const KVCache& cache);
+             const CacheStorage& like);
   void send(int64_t turn);
   /// Waits for the message, and writes the tokens of this shard to `cache`.
   void receive(int64_t turn, KVCache& cache);
@@ -71,10 +81,14 @@ class NewKeyFlow {
     std::vector<int64_t> sender_rows;   ///< For each row of the message.
     std::vector<int64_t> stored_rows;   ///< The rows that the receiver's shard owns,
     std::vector<int64_t> stored_slots;  ///< and their slots, if this rank is the receiver.
+
+    void clear();
   };
   struct Delivery {
     Manifest manifest;
     KvMessage message;
+
+    void reserve(const CacheStorage& like, int64_t num_requests, int64_t num_rows);
   };
 
   void list(int64_t sender, int64_t receiver, Manifest& manifest) const;
@@ -82,8 +96,7 @@ class NewKeyFlow {
 
   Link link_;
   const StepLayout* layout_ = nullptr;
-  const KVCache* cache_ = nullptr;
-  SubBatch sub_batch_;
+  const CacheStorage* like_ = nullptr;
   Delivery own_;
   Delivery outgoing_;
   std::array<Delivery, 2> incoming_;
@@ -92,10 +105,10 @@ class NewKeyFlow {
 /// The cached keys of requests on the route `kMoveKeys`, among all shards.
 class CachedKeyFlow {
  public:
-  explicit CachedKeyFlow(const Link& link) : link_(link) {}
+  CachedKeyFlow(const Link& link, const Setup& setup, const CacheStorage& like);
 
   /// Packs what can be seen of this shard, and starts the first transfer.
-  void start(const StepLayout& layout, const KVCache& cache);
+  void start(const StepLayout& layout, const KVCache& cache, int64_t selected_block);
   void attend(Accumulator& accumulator);
 
  private:
@@ -108,10 +121,10 @@ class CachedKeyFlow {
   const KVCache* cache_ = nullptr;
   std::vector<RequestKeys> requests_;
   std::vector<int64_t> slots_;
-  int64_t capacity_ = 0;
-  SubBatch sub_batch_;
-  KvMessage own_;
-  std::array<KvMessage, 2> incoming_;
+  int64_t alignment_ = 1;  ///< Of the first position that is sent of a request.
+  KvMessage own_{KvMessage::kToAttend};
+  std::array<KvMessage, 2> incoming_{KvMessage(KvMessage::kToAttend),
+                                     KvMessage(KvMessage::kToAttend)};
 };
 
 }  // namespace splitfuse::detail::parallel

@@ -10,25 +10,39 @@
 namespace splitfuse::detail::parallel {
 namespace {
 
+/// Of one row of a part. A cache that is only read may have scales of their own for values that lie
+/// in its keys.
+int64_t bytes_in_message(const KeySource& arrays, KeySource::Part part) {
+  const bool is_apart =
+      part == &KeySource::value_scale && arrays.value_scale.data != arrays.key_scale.data;
+  return is_apart ? arrays.value_scale.row_bytes : arrays.own_bytes(part);
+}
+
 /// One end of a copy: a cache, or a message as one endless page.
 struct End {
   const KeySource& arrays;
+  const Sketch& sketch;
   std::span<const int64_t> slots;  ///< Empty for 0, 1, 2, ...
   int64_t page_size = INT64_MAX;
 
   [[nodiscard]] int64_t slot(int64_t index) const { return slots.empty() ? index : slots[index]; }
-  [[nodiscard]] std::byte* at(const PagedRows& paged, int64_t slot, int64_t head) const {
+  template <class Paged>
+  [[nodiscard]] std::byte* at(const Paged& paged, int64_t slot, int64_t head) const {
     return const_cast<std::byte*>(paged.at(slot / page_size, head, slot % page_size));
   }
 };
 
+End end_in(const KVCache& cache, std::span<const int64_t> slots) {
+  const CacheStorage& storage = storage_of(cache);
+  return {storage.arrays, storage.sketch, slots, storage.geometry.page_size};
+}
+
 void copy_tokens(const CacheStorage& format, const End& from, const End& to) {
   const int64_t count = std::max(std::ssize(from.slots), std::ssize(to.slots));
   const int64_t num_heads = format.geometry.num_kv_heads;
-  const int64_t key_bytes = num_heads * format.arrays.own_bytes(&KeySource::keys);
-  run_ranges(count, 2 * key_bytes, [&](int64_t begin, int64_t end) {
+  run_ranges(count, num_heads * format.arrays.bytes_per_key(), [&](int64_t begin, int64_t end) {
     for (const auto part : KeySource::kParts) {
-      const int64_t width = format.arrays.own_bytes(part);
+      const int64_t width = bytes_in_message(format.arrays, part);
       const PagedRows& source = from.arrays.*part;
       const PagedRows& target = to.arrays.*part;
       for (int64_t index = begin; index < end && width > 0; ++index) {
@@ -44,44 +58,70 @@ void copy_tokens(const CacheStorage& format, const End& from, const End& to) {
         }
       }
     }
+    for (int64_t index = begin; index < end && to.sketch; ++index) {
+      for (int64_t head = 0; head < num_heads; ++head) {
+        to.sketch.copy(from.at(from.sketch, from.slot(index), head),
+                       to.at(to.sketch, to.slot(index), head));
+      }
+    }
   });
 }
 
-/// Lays out one head of `num_rows` tokens from `first` on, and returns its bytes.
-int64_t lay_out(const CacheStorage& like, int64_t num_rows, const std::byte* first,
-                KeySource& arrays) {
-  arrays = like.arrays;
-  int64_t size = 0;
-  const auto place = [&](PagedRows& paged, int64_t width) {
-    paged.data = first == nullptr ? nullptr : first + size;
-    paged.row_stride = width;
-    size += round_up(checked_product("a message of keys", {num_rows, width}), kCacheLine);
-  };
-  const int64_t key_bytes = like.arrays.own_bytes(&KeySource::keys);
-  place(arrays.keys, key_bytes + like.arrays.own_bytes(&KeySource::rope));
-  arrays.rope.data = first == nullptr ? nullptr : first + key_bytes;
-  arrays.rope.row_stride = arrays.keys.row_stride;
-  for (const auto part : {&KeySource::values, &KeySource::key_scale, &KeySource::value_scale}) {
-    place(arrays.*part, like.arrays.own_bytes(part));
-  }
-  for (const auto part : KeySource::kParts) {
-    (arrays.*part).page_stride = 0;
-    (arrays.*part).head_stride = size;
-  }
-  return size;
+KVCache cache_without_keys() {
+  const View none(nullptr, DType::kFloat32, {1, 0, 1});
+  return KVCache::wrap(none, none);
 }
 
 }  // namespace
 
-void KvMessage::reserve(const KVCache& like, int64_t num_rows, int64_t capacity,
+KvMessage::KvMessage(Purpose purpose) : purpose_(purpose), cache_(cache_without_keys()) {}
+
+CacheGeometry KvMessage::geometry_for(const CacheGeometry& of_cache, int64_t num_heads) {
+  return {1, limits::kMaxPages, num_heads, of_cache.head_dim, of_cache.value_dim, true};
+}
+
+/// Wrapping anew would allocate. No one else holds this cache, so it is pointed at other rows.
+CacheStorage& KvMessage::own_storage() const {
+  return const_cast<CacheStorage&>(storage_of(cache_));
+}
+
+/// Lays out one head from `first` on, and returns its bytes.
+int64_t KvMessage::lay_out(int64_t num_rows, const std::byte* first) {
+  const KeySource& model = like_->arrays;
+  arrays_ = model;
+  sketch_ = purpose_ == kToStore ? like_->sketch : Sketch();
+  int64_t size = 0;
+  const auto place = [&](PagedRows& paged, int64_t count, int64_t width) {
+    paged.data = first == nullptr ? nullptr : first + size;
+    paged.row_stride = width;
+    size += round_up(checked_product("a message of keys", {count, width}), kCacheLine);
+  };
+  place(arrays_.keys, num_rows, model.keys.row_bytes + model.rope.row_bytes);
+  arrays_.rope.data = first == nullptr ? nullptr : first + model.keys.row_bytes;
+  arrays_.rope.row_stride = arrays_.keys.row_stride;
+  for (const auto part : {&KeySource::values, &KeySource::key_scale, &KeySource::value_scale}) {
+    place(arrays_.*part, num_rows, bytes_in_message(model, part));
+  }
+  place(sketch_.rows, round_up(num_rows, Sketch::kBlockKeys), sketch_.rows.row_bytes);
+  if (model.values_in_keys) {
+    arrays_.values = arrays_.keys;
+    if (model.value_scale.data == model.key_scale.data) arrays_.value_scale = arrays_.key_scale;
+  }
+  for (const auto part : KeySource::kParts) (arrays_.*part).head_stride = size;
+  sketch_.rows.head_stride = size;
+  return size;
+}
+
+void KvMessage::reserve(const CacheStorage& like, int64_t num_rows,
                         std::optional<HeadRange> heads) {
-  like_ = &storage_of(like);
-  heads_ = heads.value_or(HeadRange{0, like_->geometry.num_kv_heads});
-  num_rows_ = num_rows;
-  capacity_ = std::max<int64_t>(capacity, 1);
-  buffer_.reserve(checked_product("a message of keys",
-                                  {heads_.size(), lay_out(*like_, capacity_, nullptr, arrays_)}));
-  head_bytes_ = lay_out(*like_, num_rows, buffer_.data(), arrays_);
+  like_ = &like;
+  heads_ = heads.value_or(HeadRange{0, like.geometry.num_kv_heads});
+  buffer_.reserve(
+      checked_product("a message of keys", {heads_.size(), lay_out(num_rows, nullptr)}));
+  head_bytes_ = lay_out(num_rows, buffer_.data());
+  if (purpose_ != kToStore) return;
+  own_storage().key_channels = like.key_channels;  // For `write`.
+  own_storage().value_channels = like.value_channels;
 }
 
 std::span<std::byte> KvMessage::bytes(HeadRange heads) const {
@@ -90,74 +130,72 @@ std::span<std::byte> KvMessage::bytes(HeadRange heads) const {
 }
 
 void KvMessage::write(const ConstView& k, const ConstView& v, std::span<const int64_t> rows) {
-  wrap(heads_, num_rows_, false).write(k, v, rows);
+  const CacheStorage& storage = storage_of(as_cache(heads_));
+  storage.backend->write(storage, Indices("rows", rows, "tokens", {k.shape[0]}), k, {}, v);
 }
 
 void KvMessage::pack(const KVCache& cache, std::span<const int64_t> slots) {
-  copy_tokens(*like_, {storage_of(cache).arrays, slots, cache.geometry().page_size}, {arrays_, {}});
+  copy_tokens(*like_, end_in(cache, slots), {arrays_, sketch_, {}});
 }
 
 void KvMessage::pack(const KvMessage& other, std::span<const int64_t> rows) {
-  copy_tokens(*like_, {other.arrays_, rows}, {arrays_, {}});
+  copy_tokens(*like_, {other.arrays_, other.sketch_, rows}, {arrays_, sketch_, {}});
 }
 
 void KvMessage::unpack(std::span<const int64_t> rows, KVCache& cache,
                        std::span<const int64_t> slots) const {
-  copy_tokens(*like_, {arrays_, rows},
-              {storage_of(cache).arrays, slots, cache.geometry().page_size});
+  copy_tokens(*like_, {arrays_, sketch_, rows}, end_in(cache, slots));
 }
 
-KVCache KvMessage::wrap(HeadRange heads, int64_t num_rows, bool read_only) const {
-  const CacheGeometry& geometry = like_->geometry;
-  const auto first_of = [&](const PagedRows& paged) {
-    return const_cast<std::byte*>(paged.at(0, heads.begin - heads_.begin, 0));
-  };
-  const auto rows_of = [&](const PagedRows& paged, int64_t dim) {
-    const DType element = paged.format->element;
-    const int64_t width = paged.format->elements_of(dim);
-    return View(first_of(paged), element, {heads.size(), num_rows, width},
-                {head_bytes_ / size_of(element), width, 1});
-  };
-  const auto quantization = [&](const PagedRows& dynamic, const ChannelScales& channels,
-                                int64_t dim) {
-    if (dynamic) {
-      return Quantization{.scale = {first_of(dynamic),
-                                    DType::kFloat32,
-                                    {1, heads.size(), num_rows},
-                                    {0, head_bytes_ / size_of(DType::kFloat32), 1}}};
+/// The arrays of `like` from a head on, with their scales, but with the rows of this message.
+KeySource KvMessage::moved_here(KeySource source, int64_t first_head) const {
+  for (const auto part : KeySource::kParts) {
+    PagedRows& paged = source.*part;
+    if (paged.row_bytes == 0) {  // There is no such part, or it is one scale for each head.
+      paged.data = paged.at(0, first_head, 0);
+      continue;
     }
-    if (channels.scale.empty()) return Quantization{};
-    return Quantization{.scale = {&channels.scale[heads.begin * dim], {heads.size(), dim}},
-                        .offset = {&channels.offset[heads.begin * dim], {heads.size(), dim}}};
-  };
-
-  const View keys = rows_of(arrays_.keys, geometry.head_dim);
-  WrapOptions options{
-      .key_quantization = quantization(arrays_.key_scale, like_->key_channels, geometry.head_dim),
-      .read_only = read_only,
-      .dtype = arrays_.keys.format->name,
-      .value_dtype = arrays_.values.format->name,
-      .rotate = like_->basis.rotates};
-  if (const float* center = RowBasis::of_keys(like_->basis, heads.begin).center)
-    options.key_center = {center, {heads.size(), geometry.head_dim}};
-  if (like_->arrays.values_in_keys)
-    return KVCache::wrap(keys, keys.slice(2, 0, last_size(like_->values)), options);
-  options.value_quantization =
-      quantization(arrays_.value_scale, like_->value_channels, geometry.value_dim);
-  return KVCache::wrap(keys, rows_of(arrays_.values, geometry.value_dim), options);
+    paged.data = (arrays_.*part).at(0, first_head - heads_.begin, 0);
+    paged.head_stride = head_bytes_;
+    paged.row_stride = (arrays_.*part).row_stride;
+    if (paged.channel_scale == nullptr) continue;
+    paged.channel_scale += first_head * paged.channel_stride;
+    paged.channel_bias += first_head * paged.channel_stride;
+  }
+  source.keys.row_bytes += source.rope.row_bytes;
+  source.keys.dim += source.rope.dim;
+  source.rope = {};
+  return source;
 }
 
-void require_no_sketch(const KVCache& cache) {
-  require(!cache.has_sketch(), "cache has a sketch, which is not supported by a ParallelPlan");
+const KVCache& KvMessage::as_cache(HeadRange heads) {
+  CacheStorage& storage = own_storage();
+  storage.geometry = geometry_for(like_->geometry, heads.size());
+  storage.arrays = moved_here(like_->arrays, heads.begin);
+  storage.attended = moved_here(like_->attended, heads.begin);
+  storage.basis = like_->basis;
+  storage.basis.center = RowBasis::of_keys(like_->basis, heads.begin).center;
+  storage.sketch = heads == heads_ ? sketch_ : Sketch();
+  return cache_;
+}
+
+CacheStorage plain_rows(const CacheStorage& cache, DType dtype) {
+  const Format& format = find_format("rows", to_string(dtype));
+  CacheStorage rows;
+  rows.geometry = cache.geometry;
+  rows.arrays.keys = {ConstView(nullptr, dtype, {1, 1, 1, cache.geometry.head_dim}), format};
+  rows.arrays.values = {ConstView(nullptr, dtype, {1, 1, 1, cache.geometry.value_dim}), format};
+  rows.attended = rows.arrays;
+  return rows;
 }
 
 Digest format_of(const KVCache& cache) {
   const CacheStorage& storage = storage_of(cache);
   Digest digest;
   digest.add(storage.arrays.keys.format->name).add(storage.arrays.values.format->name);
-  digest.add(storage.basis.rotates ? 1 : 0);
+  digest.add(storage.basis.rotates ? 1 : 0).add(storage.sketch ? 1 : 0);
   for (const auto part : {&KeySource::values, &KeySource::key_scale, &KeySource::value_scale}) {
-    digest.add(storage.arrays.own_bytes(part));
+    digest.add(bytes_in_message(storage.arrays, part));
   }
   return digest;
 }

@@ -21,6 +21,8 @@ using Seconds = std::chrono::duration<double>;
 constexpr size_t kMaxMessage = size_t{1} << 30U;
 /// Smaller messages leave at once. Larger ones move only while both ranks are inside MPI.
 constexpr size_t kEagerMessage = size_t{32} << 10U;
+/// On one channel at a time: queries and their selected keys, each way.
+constexpr size_t kTransfersPerPeer = 4;
 constexpr auto kPollInterval = std::chrono::microseconds(100);
 
 void check(int code) {
@@ -91,9 +93,13 @@ class ProgressThread {
 
 class MpiCommunicator::Transfers {
  public:
-  Transfers(MPI_Comm comm, Seconds timeout) : timeout_(timeout) {
+  Transfers(MPI_Comm comm, int num_ranks, Seconds timeout) : timeout_(timeout) {
     check(MPI_Comm_dup(comm, &comm_));
     check(MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN));
+    for (Pending& pending : channels_) {
+      pending.requests.reserve(kTransfersPerPeer * num_ranks);
+      pending.peers.reserve(kTransfersPerPeer * num_ranks);
+    }
     int level = MPI_THREAD_SINGLE;
     check(MPI_Query_thread(&level));
     if (level == MPI_THREAD_MULTIPLE) progress_ = std::make_unique<ProgressThread>(comm_);
@@ -171,7 +177,7 @@ class MpiCommunicator::Transfers {
 
 MpiCommunicator::MpiCommunicator(MPI_Comm comm, Seconds timeout)
     : Communicator(ask(MPI_Comm_rank, comm), ask(MPI_Comm_size, comm)),
-      transfers_(std::make_unique<Transfers>(comm, timeout)) {
+      transfers_(std::make_unique<Transfers>(comm, size(), timeout)) {
   // Only now, so that the other ranks are not left inside MPI_Comm_dup.
   require(timeout.count() > 0, "timeout is {} s, but must be positive", timeout.count());
 }

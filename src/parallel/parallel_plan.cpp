@@ -18,56 +18,8 @@ using namespace parallel;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
-Setup make_setup(const Link& link, const Grid& grid, const KVCache& cache, int64_t num_q_heads,
-                 const PlanOptions& plan_options, const ParallelOptions& options) {
-  require(grid.num_ranks() == link.size(), "grid has {} ranks, but the communicator has {}",
-          grid.num_ranks(), link.size());
-  const CacheGeometry& geometry = cache.geometry();
-  require_range("num_q_heads", num_q_heads, 1, limits::kMaxHeads / grid.dcp);
-  require(geometry.num_kv_heads % grid.dcp == 0 || grid.dcp % geometry.num_kv_heads == 0,
-          "num_kv_heads ({}) must be a multiple or a divisor of dcp ({})", geometry.num_kv_heads,
-          grid.dcp);
-  require(num_q_heads * grid.dcp % geometry.num_kv_heads == 0,
-          "num_q_heads ({}) times dcp ({}) must be a multiple of num_kv_heads ({})", num_q_heads,
-          grid.dcp, geometry.num_kv_heads);
-  require(!plan_options.separate_new_kv,
-          "separate_new_kv does not apply to a ParallelPlan, which stores the new keys itself");
-  require_range("decode_threshold", options.decode_threshold, 0, limits::kMaxTokens);
-  require(options.context_route <= ContextRoute::kMoveKeys, "context_route is {}, which is none",
-          static_cast<int>(options.context_route));
-
-  const int64_t query_size = cache.dtype() == DType::kFloat32 ? 4 : 2;  // The likely one.
-  return {.place = GridPosition(grid, link.rank()),
-          .rules = rules_for(geometry, grid.dcp * num_q_heads, plan_options),
-          .geometry = geometry,
-          .num_q_heads = num_q_heads,
-          .window = plan_options.window,
-          .share_prefixes = plan_options.share_prefixes,
-          .options = options,
-          .query_bytes = geometry.head_dim * query_size + (geometry.value_dim + 1) * 4,
-          .key_bytes = storage_of(cache).arrays.bytes_per_key()};
-}
-
-void add_shared(const Setup& setup, SharedArguments& shared) {
-  shared.add("pcp", setup.place.pcp);
-  shared.add("dcp", setup.place.dcp);
-  shared.add("interleave", setup.place.shard.interleave);
-  shared.add("num_q_heads", setup.num_q_heads);
-  shared.add("num_kv_heads", setup.geometry.num_kv_heads);
-  shared.add("head_dim", setup.geometry.head_dim);
-  shared.add("value_dim", setup.geometry.value_dim);
-  shared.add("the type of the cache", Digest().add(setup.key_bytes).add(setup.query_bytes));
-  shared.add("decode_threshold", setup.options.decode_threshold);
-  shared.add("context_route", Digest().add(static_cast<int64_t>(setup.options.context_route)));
-}
-
 /// The batch as this rank's cache holds it.
 Batch sharded(Batch batch, const Shard& shard) {
-  require(!batch.q_starts && !batch.kv_offsets,
-          "{} does not apply to a ParallelPlan: a request's keys start at its first page, and its "
-          "queries are its last positions",
-          batch.q_starts ? "q_starts" : "kv_offsets");
-  require(static_cast<bool>(batch.page_table), "page_table is required for a ParallelPlan");
   require(batch.shard == Shard{} || batch.shard == shard,
           "the batch's shard is {} of {} with interleave {}, but the grid gives this rank {} of {} "
           "with interleave {}",
@@ -81,17 +33,34 @@ Batch sharded(Batch batch, const Shard& shard) {
 
 class ParallelPlan::State : public std::enable_shared_from_this<State> {
  public:
-  explicit State(Communicator& communicator)
-      : link_(communicator), layer_(link_), fetch_(link_), transfer_(link_) {}
+  State(const Link& link, const Setup& setup, const KVCache& cache)
+      : link_(link),
+        setup_(setup),
+        layout_(setup_),
+        spare_(setup_),
+        layer_(link_, setup_, cache),
+        fetch_(link_),
+        transfer_(link_) {}
 
-  void start(const Grid& grid, const Batch& batch, const KVCache& cache, int64_t num_q_heads,
-             const PlanOptions& plan_options, const ParallelOptions& options) {
-    plan_step(batch, plan_options.causal,
-              [&] { setup_ = make_setup(link_, grid, cache, num_q_heads, plan_options, options); });
+  /// Lays a step out beside the current one, so that an error on any rank leaves that as it was.
+  void propose(const Batch& batch, const Causal& causal, SharedArguments& shared) {
+    spare_.assign(sharded(batch, setup_.place.shard), causal);
+    setup_.add_shared(shared);
+    spare_.add_shared(shared);
+    spare_identity_ = {};
+    for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry)
+      spare_identity_.add(shared[entry].value);
+  }
+
+  void accept() {
+    std::swap(layout_, spare_);
+    identity_ = spare_identity_;
+    layer_.forget_step();
   }
 
   void update(const Batch& batch, const Causal& causal) {
-    plan_step(batch, causal, [] {});
+    link_.agree("plan", [&](SharedArguments& shared) { propose(batch, causal, shared); });
+    accept();
   }
 
   void run(const LayerRun::Arguments& arguments) {
@@ -117,7 +86,6 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
   void copy_slots(KVCache& cache, const SlotCopies& copies) {
     const auto check = [&](SharedArguments& shared) {
       check_writable(storage_of(cache));
-      require_no_sketch(cache);
       const CacheGeometry& sizes = cache.geometry();
       shared.add("the type of the cache", format_of(cache));
       shared.add("the sizes of the cache", Digest().add(sizes.num_kv_heads).add(sizes.head_dim));
@@ -129,23 +97,6 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
   [[nodiscard]] const StepLayout& layout() const { return layout_; }
 
  private:
-  /// Lays the step out beside the current one, so that an error on any rank leaves that as it was.
-  template <class Check>
-  void plan_step(const Batch& batch, const Causal& causal, const Check& check) {
-    Digest identity;
-    link_.agree("plan", [&](SharedArguments& shared) {
-      check();
-      spare_.assign(setup_, sharded(batch, setup_.place.shard), causal);
-      add_shared(setup_, shared);
-      spare_.add_shared(shared);
-      for (size_t entry = 0; entry < SharedArguments::kCapacity; ++entry)
-        identity.add(shared[entry].value);
-    });
-    std::swap(layout_, spare_);
-    identity_ = identity;
-    layer_.forget_step();
-  }
-
   template <class Check, class Exchange>
   void call(std::string_view name, const Check& check, const Exchange& exchange) {
     link_.agree(name, [&](SharedArguments& shared) {
@@ -185,6 +136,7 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
   StepLayout layout_;
   StepLayout spare_;
   Digest identity_;
+  Digest spare_identity_;
 
   LayerRun layer_;
   TokenFetch fetch_;
@@ -195,9 +147,14 @@ class ParallelPlan::State : public std::enable_shared_from_this<State> {
 
 ParallelPlan::ParallelPlan(Communicator& communicator, const Grid& grid, const Batch& batch,
                            const KVCache& cache, int64_t num_q_heads,
-                           const PlanOptions& plan_options, const ParallelOptions& options)
-    : state_(std::make_shared<State>(communicator)) {
-  state_->start(grid, batch, cache, num_q_heads, plan_options, options);
+                           const PlanOptions& plan_options, const ParallelOptions& options) {
+  const Link link(communicator);
+  link.agree("plan", [&](SharedArguments& shared) {
+    const Setup setup(link, grid, cache, num_q_heads, plan_options, options);
+    state_ = std::make_shared<State>(link, setup, cache);
+    state_->propose(batch, plan_options.causal, shared);
+  });
+  state_->accept();
 }
 
 ParallelPlan::ParallelPlan(ParallelPlan&& other) noexcept = default;

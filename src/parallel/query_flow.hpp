@@ -19,12 +19,13 @@ namespace splitfuse::detail::parallel {
 /// ones the cached keys. Call the four stages in order; each starts the transfer for the next.
 class QueryFlow {
  public:
-  QueryFlow(const Link& link, Route route);
+  QueryFlow(const Link& link, const Setup& setup, Route route);
 
   void plan(const StepLayout& layout);
 
-  void send_queries(const ConstView& q);
-  void attend(const KVCache& cache, const RunOptions& options);
+  /// `selected` goes with them, if it is given.
+  void send_queries(const ConstView& q, const ConstView& selected);
+  void attend(const KVCache& cache, RunOptions options);
   void merge_over_dcp();
   /// Adds the results to `total`, which has all the rank's rows.
   void merge_over_pcp(const Partial& total);
@@ -40,17 +41,30 @@ class QueryFlow {
   struct Share {
     std::vector<Run> runs;
     int64_t num_rows = 0;
+    View selected;
+    Buffer selected_memory;
+
+    /// From the rank's rows to a message, and from a message to the flow's rows.
+    void pack(const ConstView& rows, const View& message) const;
+    void spread(const ConstView& message, const View& flow) const;
   };
 
   [[nodiscard]] bool is_idle() const { return sub_batch_.num_rows() == 0; }
   [[nodiscard]] bool sends_queries_to(int64_t pcp_index) const;
+  void reserve();
+  void send_selected(const ConstView& selected);
+  ConstView gather_selected();
+  ConstView pack_new_rows(const ConstView& rows, Buffer& buffer) const;
 
   Link link_;
   Route route_;
   Channel channel_;
+  const Setup& setup_;
   GridPosition place_;
-  int64_t num_heads_ = 0;
-  int64_t value_dim_ = 0;
+  int64_t num_heads_;
+  int64_t value_dim_;
+  Capacity most_;
+  int64_t most_share_rows_;
   std::vector<Share> shares_;
   SubBatch sub_batch_;
 
@@ -58,6 +72,9 @@ class QueryFlow {
   std::vector<Buffer> received_;
   Buffer gathered_;
   Buffer attended_;
+  Buffer selected_;
+  Buffer new_keys_;
+  Buffer new_values_;
   std::vector<View> queries_;      ///< By shard.
   std::vector<Partial> partials_;  ///< By DCP index, and later by PCP index.
   Merger merger_;

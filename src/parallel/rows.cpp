@@ -1,16 +1,20 @@
 #include "parallel/rows.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <limits>
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 #include "core/tasks.hpp"
+#include "splitfuse/limits.hpp"
 #include "splitfuse/merge.hpp"
 
 namespace splitfuse::detail::parallel {
 namespace {
+
+constexpr float kEmptyLse = -std::numeric_limits<float>::infinity();
 
 int64_t row_bytes(const ConstView& view) {
   int64_t bytes = size_of(view.dtype);
@@ -69,12 +73,12 @@ void zero_rows(const View& rows) {
   }
 }
 
-View reserve_rows(Buffer& buffer, int64_t num_rows, const ConstView& model) {
+View reserve_rows(Buffer& buffer, int64_t num_rows, const ConstView& model, int64_t most_rows) {
   View rows;
   rows.dtype = model.dtype;
   rows.rank = model.rank;
   rows.shape = model.shape;
-  rows.shape[0] = num_rows;
+  rows.shape[0] = std::max(num_rows, most_rows);
   int64_t count = 1;
   for (int axis = rows.rank - 1; axis >= 0; --axis) {
     rows.strides[axis] = count;
@@ -82,6 +86,7 @@ View reserve_rows(Buffer& buffer, int64_t num_rows, const ConstView& model) {
   }
   buffer.reserve(count * size_of(rows.dtype));
   rows.data = buffer.data();
+  rows.shape[0] = num_rows;
   return rows;
 }
 
@@ -104,14 +109,26 @@ std::span<std::byte> Partial::bytes() const {
 void Partial::clear() const {
   auto* first = reinterpret_cast<float*>(lse.data);
   for (int64_t row = 0; row < lse.shape[0]; ++row) {
-    std::fill_n(first + row * lse.strides[0], lse.shape[1],
-                -std::numeric_limits<float>::infinity());
+    std::fill_n(first + row * lse.strides[0], lse.shape[1], kEmptyLse);
   }
+}
+
+void Partial::clear_with_output() const {
+  if (is_empty(out)) return;
+  static constexpr std::array<float, limits::kMaxHeadDim> kZeros{};
+  const ConstView outs(kZeros.data(), {out.shape[0], out.shape[1], out.shape[2]}, {0, 0, 1});
+  const ConstView lses(&kEmptyLse, {out.shape[0], out.shape[1]}, {0, 0});
+  merge({&outs, 1}, {&lses, 1}, out, lse);
 }
 
 void Partial::copy_from(const Partial& other) const {
   copy_array(other.out, out);
   copy_array(other.lse, lse);
+}
+
+Merger::Merger(int64_t most_parts) {
+  outs_.reserve(most_parts);
+  lses_.reserve(most_parts);
 }
 
 void Merger::add(const Partial& part) {

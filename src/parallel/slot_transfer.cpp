@@ -32,10 +32,10 @@ void SlotTransfer::prepare(const GridPosition& place, const KVCache& cache,
 void SlotTransfer::run(const GridPosition& place, KVCache& cache) {
   for (int64_t shard = 0; shard < place.shard.count; ++shard) {
     Peer& peer = peers_[shard];
-    peer.sent.reserve(cache, std::ssize(peer.sources), std::ssize(peer.sources));
+    peer.sent.reserve(storage_of(cache), std::ssize(peer.sources));
     peer.sent.pack(cache, peer.sources);
     if (shard == place.shard.index) continue;
-    peer.received.reserve(cache, std::ssize(peer.targets), std::ssize(peer.targets));
+    peer.received.reserve(storage_of(cache), std::ssize(peer.targets));
     link_.receive(Channel::kCachedKeys, place.holder(shard), peer.received.bytes());
     link_.send(Channel::kCachedKeys, place.holder(shard), peer.sent.bytes());
   }

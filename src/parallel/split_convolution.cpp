@@ -50,7 +50,7 @@ void SplitConvolution::prepare(const StepLayout& layout, const Arguments& argume
   first_remembered_.clear();
   for (const RequestLayout& request : layout.requests()) {
     first_remembered_.push_back(std::ssize(remembered_));
-    const Interval border = border_of(request.new_tokens(), history_);
+    const Interval border = border_of(request.queries(), history_);
     require(border.empty() || (state.rows && reads),
             "request {} starts at position {}, so it needs a state and reads", request.index,
             border.end);
@@ -92,7 +92,7 @@ void SplitConvolution::list_wishes(const StepLayout& layout, int64_t pcp_index,
                                    std::vector<int64_t>& tokens) const {
   for (const RequestLayout& request : layout.requests()) {
     for (const Chunk& chunk : layout.chunks(request, pcp_index)) {
-      const Interval border = overlap(border_of(chunk.positions, history_), request.new_tokens());
+      const Interval border = overlap(border_of(chunk.positions, history_), request.queries());
       for (int64_t position = border.begin; position < border.end; ++position) {
         tokens.push_back(request.token_at(position));
       }
@@ -102,23 +102,23 @@ void SplitConvolution::list_wishes(const StepLayout& layout, int64_t pcp_index,
 }
 
 /// A request whose tokens form a chain, and which reads nothing yet.
-void SplitConvolution::add_request(int64_t q_len, int64_t kv_len) {
+void SplitConvolution::add_request(int64_t q_len, int64_t q_start) {
   q_lens_.push_back(q_len);
-  kv_lens_.push_back(kv_len);
+  q_starts_.push_back(q_start);
   for (int64_t token = 0; token < q_len; ++token) parents_.push_back(token - 1);
   reads_.resize(reads_.size() + history_, -1);
 }
 
 void SplitConvolution::plan_chunks(const StepLayout& layout) {
-  for (auto* list : {&q_lens_, &kv_lens_, &parents_, &reads_}) list->clear();
+  for (auto* list : {&q_lens_, &q_starts_, &parents_, &reads_}) list->clear();
   int64_t next_fetched = std::ssize(remembered_);
   for (const RequestLayout& request : layout.requests()) {
-    const Interval remembered = border_of(request.new_tokens(), history_);
+    const Interval remembered = border_of(request.queries(), history_);
     for (const Chunk& chunk : layout.chunks(request, layout.place().p)) {
       if (chunk.positions.empty()) continue;
       const int64_t num_pads = chunk.first_row - std::ssize(parents_);
-      if (num_pads > 0) add_request(num_pads, num_pads);
-      add_request(chunk.positions.size(), chunk.positions.end);
+      if (num_pads > 0) add_request(num_pads, 0);
+      add_request(chunk.positions.size(), chunk.positions.begin);
       if (request.route == Route::kWhole && !layout.parents().empty()) {
         std::ranges::copy(layout.parents().subspan(request.first_token, request.q_len),
                           parents_.end() - request.q_len);
@@ -149,7 +149,7 @@ void SplitConvolution::run(const StepLayout& layout, const Arguments& arguments,
   fetch.run(layout, x, std::cref(wishes), inputs.slice(0, num_remembered, num_inputs));
 
   plan_chunks(layout);
-  Batch chunks{.q_lens = q_lens_, .kv_lens = kv_lens_};
+  Batch chunks{.q_lens = q_lens_, .kv_lens = q_lens_, .q_starts = q_starts_};
   if (!layout.parents().empty()) chunks.parents = parents_;
   convolve(x, weight, chunks,
            {.rows = inputs, .reads = {reads_.data(), {std::ssize(q_lens_), history_}}}, out,

@@ -29,7 +29,7 @@ class SplitConvolution {
 
  private:
   void list_wishes(const StepLayout& layout, int64_t pcp_index, std::vector<int64_t>& tokens) const;
-  void add_request(int64_t q_len, int64_t kv_len);
+  void add_request(int64_t q_len, int64_t q_start);
   void plan_chunks(const StepLayout& layout);
 
   int64_t history_ = 0;  ///< The width less one.
@@ -41,7 +41,7 @@ class SplitConvolution {
   std::vector<int64_t> wishes_;
 
   std::vector<int64_t> q_lens_;
-  std::vector<int64_t> kv_lens_;
+  std::vector<int64_t> q_starts_;
   std::vector<int64_t> parents_;
   std::vector<int64_t> reads_;
   Buffer inputs_;

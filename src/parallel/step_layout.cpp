@@ -1,21 +1,33 @@
 #include "parallel/step_layout.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "core/arrays.hpp"
 
 namespace splitfuse::detail::parallel {
 
-void StepLayout::assign(const Setup& setup, const Batch& batch, const Causal& causal) {
-  setup_ = &setup;
-  batch_.causal.assign(causal, setup.rules.max_requests);
-  batch_.assign(batch, setup.rules);
+StepLayout::StepLayout(const Setup& setup) : setup_(&setup) {
+  const Capacity& most = setup.capacity;
+  if (!most) return;
+  batch_.reserve(setup.rules);
+  requests_.reserve(most.requests);
+  page_table_.reserve(batch_.pages.capacity());
+  for (auto* list : {&row_tokens_, &row_positions_, &row_slots_}) list->reserve(most.rows);
+  for (auto* list : {&parents_, &restore_order_}) list->reserve(most.tokens);
+  is_split_.reserve(most.tokens);
+}
+
+void StepLayout::assign(const Batch& batch, const Causal& causal) {
+  batch_.causal.assign(causal, setup_->rules.max_requests);
+  batch_.assign(batch, setup_->rules);
   read_requests(batch);
+  stores_keys_ = !setup_->rules.separate_new_kv;
+  choose_routes();
   int64_t num_rows = 0;
   has_split_requests_ = false;
   for (RequestLayout& request : requests_) {
-    request.route = choose_route(request);
     request.first_row = num_rows;
     num_rows += rows_of(request);
     has_split_requests_ = has_split_requests_ || request.route != Route::kWhole;
@@ -24,15 +36,24 @@ void StepLayout::assign(const Setup& setup, const Batch& batch, const Causal& ca
   list_rows(num_rows);
 }
 
+bool StepLayout::set_stores_keys(bool stores_keys) {
+  if (std::exchange(stores_keys_, stores_keys) == stores_keys) return false;
+  choose_routes();
+  return true;
+}
+
 void StepLayout::read_requests(const Batch& batch) {
   requests_.clear();
   for (const Request& request : batch_.requests) {
     const int64_t index = std::ssize(requests_);
-    requests_.push_back({.index = index,
-                         .q_len = request.q_len,
-                         .kv_len = request.keys.kv_len,
-                         .first_token = request.first_row,
-                         .causal = batch_.causal.of(index)});
+    requests_.push_back(
+        {.index = index,
+         .q_len = request.q_len,
+         .kv_len = request.keys.kv_len,
+         .q_start = request.q_start,
+         .first_token = request.first_row,
+         .first_new_key = setup_->rules.separate_new_kv ? request.keys.cached_len : request.q_start,
+         .causal = batch_.causal.of(index)});
   }
   restore_order_.resize(batch_.num_tokens);
 
@@ -46,22 +67,33 @@ void StepLayout::read_requests(const Batch& batch) {
   }
 }
 
-Route StepLayout::choose_route(const RequestLayout& request) const {
-  const GridPosition& place = this->place();
-  if (place.shard.count == 1 || request.q_len <= setup_->options.decode_threshold ||
-      request.q_len > request.kv_len || batch_.requests[request.index].branches()) {
-    return Route::kWhole;
+void StepLayout::choose_routes() {
+  for (RequestLayout& request : requests_) {
+    const bool is_split = splits(request);
+    // Keys that are stored amid others are read back with them, so that the cached ones are a
+    // range.
+    const bool are_last = request.first_new_key + request.q_len == request.kv_len;
+    const bool are_apart = setup_->rules.separate_new_kv || (is_split && stores_keys_ && are_last);
+    request.num_cached = are_apart ? request.first_new_key : request.kv_len;
+    request.route = is_split ? route_of_split(request) : Route::kWhole;
   }
+}
+
+/// Not where a chunk's position, or its distance from some keys, might be beyond the limit.
+bool StepLayout::splits(const RequestLayout& request) const {
+  return place().shard.count > 1 && request.q_len > setup_->options.decode_threshold &&
+         request.q_start >= 0 && request.queries().end <= limits::kMaxLength &&
+         !batch_.requests[request.index].branches();
+}
+
+Route StepLayout::route_of_split(const RequestLayout& request) const {
   const int64_t context = visible_context(request).size();
   if (context == 0) return Route::kNewKeysOnly;
-  if (setup_->options.context_route == ContextRoute::kMoveQueries) return Route::kMoveQueries;
-  if (setup_->options.context_route == ContextRoute::kMoveKeys) return Route::kMoveKeys;
-
-  // Each rank sends the other shards either its 1 / pcp of the rows, and gets as many results, or
-  // its 1 / (pcp * dcp) of the keys.
-  const int64_t for_queries = request.q_len * setup_->num_q_heads * setup_->query_bytes;
-  const int64_t for_keys = context * kv_heads_of(0).size() * setup_->key_bytes / place.dcp;
-  return for_keys <= for_queries ? Route::kMoveKeys : Route::kMoveQueries;
+  const ContextRoute chosen = setup_->options.context_route;
+  const bool moves_keys = chosen == ContextRoute::kCheapest
+                              ? context <= setup_->most_keys_to_move(request.q_len)
+                              : chosen == ContextRoute::kMoveKeys;
+  return moves_keys ? Route::kMoveKeys : Route::kMoveQueries;
 }
 
 int64_t StepLayout::rows_of(const RequestLayout& request) const {
@@ -70,7 +102,7 @@ int64_t StepLayout::rows_of(const RequestLayout& request) const {
 }
 
 std::array<Chunk, 2> StepLayout::chunks(const RequestLayout& request, int64_t pcp_index) const {
-  const Interval all = request.new_tokens();
+  const Interval all = request.queries();
   const int64_t pcp = place().pcp;
   if (request.route == Route::kWhole || pcp == 1) return {Chunk{all, request.first_row}, Chunk{}};
   const int64_t length = rows_of(request) / 2;
@@ -91,35 +123,46 @@ Interval StepLayout::visible(const RequestLayout& request, Interval queries) con
 }
 
 Interval StepLayout::visible_context(const RequestLayout& request) const {
-  return overlap(visible(request, request.new_tokens()), {0, request.new_tokens().begin});
+  return overlap(visible(request, request.queries()), {0, request.num_cached});
 }
 
-/// Only the entries that are needed: the others may hold anything.
+/// Only the entries that are needed: the others may hold anything. Pages that `kv_offsets` skips
+/// are left out, and a batch without a table gets one.
 void StepLayout::copy_page_table(const ConstView& table) {
-  const Indices pages("page_table", table, "requests, pages", {std::ssize(requests_), kAnySize});
+  const Indices pages =
+      table ? Indices("page_table", table, "requests, pages", {std::ssize(requests_), kAnySize})
+            : Indices();
+  const int64_t num_columns = pages ? pages.size(1) : 1;
   const CacheGeometry& geometry = setup_->geometry;
   const int64_t page_size = std::max<int64_t>(geometry.page_size, 1);
   table_width_ = 0;
-  for (const RequestLayout& request : requests_) {
-    const int64_t length = request.q_len == 0 ? 0 : place().shard.local_length(request.kv_len);
-    table_width_ = std::max(table_width_, std::min(ceil_div(length, page_size), pages.size(1)));
+  for (RequestLayout& request : requests_) {
+    const Request& checked = batch_.requests[request.index];
+    request.offset = checked.offset % page_size;
+    const int64_t end = request.q_len == 0 ? 0 : request.offset + checked.keys.num_cached();
+    table_width_ = std::max(table_width_, std::min(ceil_div(end, page_size), num_columns));
   }
   page_table_.assign(checked_product("page_table", {std::ssize(requests_), table_width_}), -1);
 
   for (const RequestLayout& request : requests_) {
-    for (const Interval keys : {visible(request, request.new_tokens()), request.new_tokens()}) {
-      const Interval local = local_indices(place().shard, keys);
+    const Request& checked = batch_.requests[request.index];
+    const int64_t skipped = checked.offset / page_size;
+    const int64_t own_page = geometry.packed ? 0 : request.index;
+    const Interval queries = request.queries();
+    for (const Interval keys : {visible(request, queries), request.keys_of(queries)}) {
+      const Interval local =
+          local_indices(place().shard, overlap(keys, {0, checked.keys.cached_len}));
       if (local.empty()) continue;
-      const int64_t end = ceil_div(local.end, page_size);
-      require(end <= table_width_ && geometry.page_size > 0,
+      const int64_t end = ceil_div(checked.offset + local.end, page_size);
+      require(end <= num_columns && geometry.page_size > 0,
               "page_table has {} columns, but kv_lens[{}] = {} needs {} pages of size {} here",
-              pages.size(1), request.index, request.kv_len, end, geometry.page_size);
-      for (int64_t column = local.begin / page_size; column < end; ++column) {
-        const int64_t page = pages.at(request.index, column);
+              num_columns, request.index, request.kv_len, end, geometry.page_size);
+      for (int64_t column = (checked.offset + local.begin) / page_size; column < end; ++column) {
+        const int64_t page = pages ? pages.at(request.index, column) : own_page;
         require(0 <= page && page < geometry.num_pages,
                 "page_table[{}][{}] is {}, but the cache has pages 0 to {}", request.index, column,
                 page, geometry.num_pages - 1);
-        page_table_[request.index * table_width_ + column] = static_cast<int32_t>(page);
+        page_table_[request.index * table_width_ + column - skipped] = static_cast<int32_t>(page);
       }
     }
   }
@@ -127,8 +170,9 @@ void StepLayout::copy_page_table(const ConstView& table) {
 
 int64_t StepLayout::slot(const RequestLayout& request, int64_t local_index) const {
   const int64_t page_size = setup_->geometry.page_size;
-  return page_table_[request.index * table_width_ + local_index / page_size] * page_size +
-         local_index % page_size;
+  const int64_t place = request.offset + local_index;
+  return page_table_[request.index * table_width_ + place / page_size] * page_size +
+         place % page_size;
 }
 
 void StepLayout::list_rows(int64_t num_rows) {
@@ -158,7 +202,8 @@ void StepLayout::list_rows(int64_t num_rows) {
           row_positions_[row] =
               parent < 0 ? positions.begin : row_positions_[first_row + parent] + 1;
         }
-        if (position >= 0 && shard.owner(position) == shard.index) {
+        if (stores_keys_ && 0 <= position && position < request.kv_len &&
+            shard.owner(position) == shard.index) {
           row_slots_[row] = slot(request, shard.local_length(position));
         }
       }
@@ -173,17 +218,20 @@ bool StepLayout::has(Route route) const {
 void StepLayout::add_shared(SharedArguments& shared) const {
   Digest q_lens;
   Digest kv_lens;
+  Digest q_starts;
   Digest causal;
   Digest parents;
   for (const RequestLayout& request : requests_) {
     q_lens.add(request.q_len);
     kv_lens.add(request.kv_len);
+    q_starts.add(request.q_start);
     causal.add(request.causal ? 1 : 0);
   }
   for (const int64_t parent : parents_) parents.add(parent);
   shared.add("the number of requests in the batch", std::ssize(requests_));
   shared.add("the batch's q_lens", q_lens);
   shared.add("the batch's kv_lens", kv_lens);
+  shared.add("the batch's q_starts", q_starts);
   shared.add("the batch's parents", parents);
   shared.add("causal", causal);
   shared.add("window", Digest().add(setup_->rules.band.left).add(setup_->rules.band.right));

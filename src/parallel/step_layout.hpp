@@ -10,46 +10,37 @@
 #include <vector>
 
 #include "batch/checked_batch.hpp"
-#include "parallel/grid_position.hpp"
 #include "parallel/interval.hpp"
 #include "parallel/link.hpp"
-#include "splitfuse/parallel_plan.hpp"
+#include "parallel/setup.hpp"
 
 namespace splitfuse::detail::parallel {
-
-/// What stays the same from step to step.
-struct Setup {
-  GridPosition place;
-  BatchRules rules;  ///< With the heads of the DCP group.
-  CacheGeometry geometry;
-  int64_t num_q_heads = 0;  ///< Of this rank.
-  Window window;
-  bool share_prefixes = false;
-  ParallelOptions options;
-  int64_t query_bytes = 0;  ///< Per row and query head, there and back.
-  int64_t key_bytes = 0;    ///< Per token and KV head, with the value.
-};
-
-enum class Route : uint8_t {
-  kWhole,        ///< Not split: every PCP rank has all its rows, and they visit the shards.
-  kNewKeysOnly,  ///< Split, like the next two, and sees no cached key.
-  kMoveQueries,
-  kMoveKeys,
-};
 
 struct RequestLayout {
   int64_t index = 0;
   int64_t q_len = 0;
   int64_t kv_len = 0;
+  int64_t q_start = 0;
   int64_t first_token = 0;
   int64_t first_row = 0;  ///< The same on every rank.
+  /// The position of the first token's key: `q_start`, or with `separate_new_kv` kv_len - q_len.
+  int64_t first_new_key = 0;
+  /// Keys below this position are attended from the caches, and the rest as the step's own.
+  int64_t num_cached = 0;
+  int64_t offset = 0;  ///< Of this shard's first key, in the first page of the layout's table.
   bool causal = true;
   Route route = Route::kWhole;
 
-  [[nodiscard]] Interval new_tokens() const { return {kv_len - q_len, kv_len}; }
+  [[nodiscard]] Interval queries() const { return {q_start, q_start + q_len}; }
   [[nodiscard]] int64_t token_at(int64_t position) const {
-    return first_token + position - new_tokens().begin;
+    return first_token + position - q_start;
   }
+  /// The positions of the keys that these queries' tokens bring, as far as they have a place.
+  [[nodiscard]] Interval keys_of(Interval positions) const {
+    const int64_t shift = first_new_key - q_start;
+    return overlap({positions.begin + shift, positions.end + shift}, {0, kv_len});
+  }
+  [[nodiscard]] Interval uncached() const { return {num_cached, kv_len}; }
 };
 
 /// Consecutive positions in consecutive rows, without the pads that may follow.
@@ -60,8 +51,14 @@ struct Chunk {
 
 class StepLayout {
  public:
+  explicit StepLayout(const Setup& setup);
+
   /// Checks the batch, which has this rank's shard.
-  void assign(const Setup& setup, const Batch& batch, const Causal& causal);
+  void assign(const Batch& batch, const Causal& causal);
+  /// Says whether a run brings k and v to store, and returns whether that changes the routes. It
+  /// never changes the rows.
+  bool set_stores_keys(bool stores_keys);
+  [[nodiscard]] bool stores_keys() const { return stores_keys_; }
   /// The flags last assigned, for the next step.
   [[nodiscard]] Causal causal() const { return batch_.causal.view(); }
   [[nodiscard]] const CheckedBatch& batch() const { return batch_; }
@@ -70,10 +67,6 @@ class StepLayout {
 
   [[nodiscard]] const Setup& setup() const { return *setup_; }
   [[nodiscard]] const GridPosition& place() const { return setup_->place; }
-  /// The cache's heads that the queries of a DCP index attend to.
-  [[nodiscard]] HeadRange kv_heads_of(int64_t dcp_index) const {
-    return share_of_heads(setup_->geometry.num_kv_heads, dcp_index, place().dcp);
-  }
 
   [[nodiscard]] std::span<const RequestLayout> requests() const { return requests_; }
   [[nodiscard]] bool has(Route route) const;
@@ -82,9 +75,9 @@ class StepLayout {
   [[nodiscard]] std::array<Chunk, 2> chunks(const RequestLayout& request, int64_t pcp_index) const;
   /// The keys that any of these queries sees.
   [[nodiscard]] Interval visible(const RequestLayout& request, Interval queries) const;
-  /// Those that the request's queries see among the keys of earlier steps.
+  /// Those that the request's queries see among the cached keys.
   [[nodiscard]] Interval visible_context(const RequestLayout& request) const;
-  /// Of a key of this shard that is new or visible.
+  /// Of a key of this shard that is stored now, or cached and visible.
   [[nodiscard]] int64_t slot(const RequestLayout& request, int64_t local_index) const;
 
   [[nodiscard]] int64_t num_rows() const { return std::ssize(row_tokens_); }
@@ -104,15 +97,18 @@ class StepLayout {
 
  private:
   void read_requests(const Batch& batch);
-  [[nodiscard]] Route choose_route(const RequestLayout& request) const;
+  void choose_routes();
+  [[nodiscard]] bool splits(const RequestLayout& request) const;
+  [[nodiscard]] Route route_of_split(const RequestLayout& request) const;
   [[nodiscard]] int64_t rows_of(const RequestLayout& request) const;
   void copy_page_table(const ConstView& table);
   void list_rows(int64_t num_rows);
 
-  const Setup* setup_ = nullptr;
+  const Setup* setup_;
   CheckedBatch batch_;
   std::vector<RequestLayout> requests_;
   bool has_split_requests_ = false;
+  bool stores_keys_ = false;
   std::vector<int64_t> parents_;
   std::vector<int32_t> page_table_;
   int64_t table_width_ = 0;

@@ -578,6 +578,14 @@ void run_rank(int rank, Endpoint& endpoint) {
   EXPECT_OK(splitfuse_parallel_plan_gather(plan.get(), &out.c, &all.c, nullptr));
   for (int token = 0; token < 8; ++token) EXPECT_NEAR(all.values[token], token / 2.0, 1e-5);
 
+  const Both<int64_t> first_key({4, 1, 1}, {0, 0, 0, 0});
+  auto sparse = defaults<splitfuse_run_options>();
+  sparse.selected = first_key.c;
+  sparse.selected_block = SPLITFUSE_SOME(2);
+  EXPECT_OK(splitfuse_parallel_plan_run(plan.get(), &zeros.c, nullptr, nullptr, cache.get(), &out.c,
+                                        &sparse));
+  EXPECT_NEAR(out.values[3], 0.5, 1e-5);
+
   const Both<float> x({4, 1}, v.values), weight({2, 1}, {1, 1});
   const auto sums = floats({4, 1});
   EXPECT_OK(
@@ -591,7 +599,7 @@ void run_rank(int rank, Endpoint& endpoint) {
     EXPECT_TRUE(fails(run(cache.get()), "not today"));
   }
   EXPECT_GT(result_of<int64_t>(splitfuse_communicator_bytes_sent, communicator.get()), 0);
-  EXPECT_EQ(result_of<int64_t>(splitfuse_communicator_num_calls, communicator.get()), 8);
+  EXPECT_EQ(result_of<int64_t>(splitfuse_communicator_num_calls, communicator.get()), 9);
 
   communicator.reset();
   EXPECT_FALSE(endpoint.is_closed);

@@ -146,6 +146,42 @@ TEST(Ranks, APrefixHitSeesKeysOfTheSameStep) {
   }
 }
 
+TEST(Ranks, TokensAtQStartsReplaceTheirKeys) {
+  for (const int64_t threshold : {0, 16}) {
+    on_ranks(2, [&](Communicator& communicator) {
+      Steps steps(communicator, {.pcp = 2});
+      ParallelPlan plan = steps.plan({6}, {6}, {.decode_threshold = threshold}, {.causal = false});
+      steps.ramp(plan);
+      Batch batch = steps.batch({2}, {6});
+      const Array start = indices({1});
+      batch.q_starts = start;
+      plan.update(batch, true);
+      EXPECT_TRUE(are_near(steps.ramp(plan, 30), {31.0 / 2, 63.0 / 3}));
+      plan.update(batch, false);
+      EXPECT_TRUE(are_near(steps.ramp(plan, 30), {75.0 / 6, 75.0 / 6}));
+    });
+  }
+}
+
+TEST(Ranks, AReadOnlyCacheKeepsItsOwnScalesForValuesInTheKeys) {
+  for (const ContextRoute route : kRoutes) {
+    on_ranks(2, [&](Communicator& communicator) {
+      const Array keys = array_of(DType::kInt8, {1, 4, 16}, {1.0 + communicator.rank()});
+      const Array key_scale = array_of(DType::kFloat32, {1, 1, 1}, {1});
+      const Array value_scale = array_of(DType::kFloat32, {1, 1, 4}, {1, 2, 3, 4});
+      KVCache cache = KVCache::wrap_read_only(
+          keys, keys, {.key_quantization = {key_scale}, .value_quantization = {value_scale}});
+      const Array q_lens = indices({4});
+      const Array kv_lens = indices({8});
+      ParallelPlan plan(communicator, {.pcp = 2}, {q_lens, kv_lens}, cache, 1, {.causal = false},
+                        {1, route});
+      const Array out(DType::kFloat32, {2, 1, 16});
+      plan.run(array_of(DType::kFloat32, {2, 1, 16}, {0}), {}, {}, cache, out);
+      for (const double mean : elements(out)) EXPECT_NEAR(mean, 2.5 * 1.5, 3.75 / 128);
+    });
+  }
+}
+
 TEST(Ranks, AcceptedDraftsMoveBetweenShards) {
   const Grid grid{.pcp = 3};
   on_ranks(3, [&](Communicator& communicator) {

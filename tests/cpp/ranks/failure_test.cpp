@@ -35,6 +35,23 @@ TEST(RankFailures, AllLearnThatThePlansDiffer) {
     Batch tree = steps.batch({3}, {3});
     tree.parents = parents;
     EXPECT_TRUE(disagree([&] { plan.update(tree); }, "parents"));
+    const Array start = indices({odd});
+    Batch moved = steps.batch({3}, {3});
+    moved.q_starts = start;
+    EXPECT_TRUE(disagree([&] { plan.update(moved); }, "q_starts"));
+    EXPECT_TRUE(disagree([&] { steps.plan({4}, {9}, {}, {.separate_new_kv = odd == 1}); },
+                         "separate_new_kv"));
+    const Array selected = array_of(DType::kInt32, {3, 1, 2}, {0});
+    EXPECT_TRUE(disagree([&] { steps.ramp(plan, 0, {.selected = selected.slice(2, odd, 2)}); },
+                         "selected"));
+    EXPECT_TRUE(
+        disagree([&] { steps.ramp(plan, 0, {.selected = selected, .selected_block = 1 + odd}); },
+                 "selected_block"));
+    const Array rows = array_of(DType::kFloat32, {3, 1, Steps::kDim}, {0});
+    const Array keys = odd == 1 ? Array() : rows;
+    const Array out(DType::kFloat32, shape_of(rows));
+    EXPECT_TRUE(
+        disagree([&] { plan.run(rows, keys, keys, steps.cache, out); }, "whether k is given"));
     EXPECT_TRUE(disagree([&] { steps.ramp(odd == 1 ? other : plan); }, "the plan in use"));
     EXPECT_TRUE(disagree([&] { steps.ramp(plan, 0, {.softcap = 1 + odd}); }, "softcap"));
     const Array slope = array_of(DType::kFloat32, {1}, {static_cast<double>(odd)});
@@ -75,7 +92,17 @@ TEST(RankFailures, BadInputOnOneRankStopsAllBeforeAnyWrite) {
     EXPECT_TRUE(stops(run(rows, rows, {.sink_keys = rows}), "sink_values"));
     EXPECT_TRUE(stops(run(rows, rows, {.mask = mask}), "the 6 tokens of the whole batch"));
     EXPECT_TRUE(stops(run(rows, rows, {.new_keys = rows}), "new_keys"));
-    EXPECT_TRUE(stops(run(rows, rows, {.selected = rows}), "selected is not supported"));
+    EXPECT_TRUE(stops(run(rows, rows, {.selected = rows}), "selected is float32"));
+    for (const double entry : {-2, 3 * 8 * 16}) {
+      const Array selected = array_of(DType::kInt32, {2, 1, 2}, {0, 1, 2, entry});
+      EXPECT_TRUE(stops(run(rows, rows, {.selected = selected}),
+                        "in row 1, but entries must be from -1 to 383"));
+    }
+    EXPECT_TRUE(stops(run(rows, rows, {.skip_mass = 0.1F}), "without a sketch"));
+    EXPECT_TRUE(
+        stops(run(Array(DType::kFloat32, {1, 2, 1, Steps::kDim}), rows, {}), "q has shape"));
+    EXPECT_TRUE(stops([&] { plan.run(rows, is_bad ? Array() : rows, rows, steps.cache, out); },
+                      "k is required"));
     EXPECT_TRUE(stops(
         [&] {
           plan.gather(rows, out, indices({0, is_bad ? 6 : 5}));
@@ -99,7 +126,7 @@ TEST(RankFailures, BadInputOnOneRankStopsAllBeforeAnyWrite) {
 TEST(RankFailures, WhatDoesNotApplyIsRefusedByName) {
   on_ranks(2, [](Communicator& communicator) {
     Steps steps(communicator, {.pcp = 2});
-    const Array zero = indices({0});
+    const Array far = indices({8 * 16 - 1});
     const auto refused = [&](const std::function<void(Batch&, Grid&, PlanOptions&)>& change,
                              std::string_view words) {
       Batch batch = steps.batch({4}, {4});
@@ -110,17 +137,20 @@ TEST(RankFailures, WhatDoesNotApplyIsRefusedByName) {
           [&] { const ParallelPlan plan(communicator, grid, batch, steps.cache, 1, options); },
           {words});
     };
-    EXPECT_TRUE(refused([&](Batch& batch, auto&...) { batch.q_starts = zero; }, "q_starts"));
-    EXPECT_TRUE(refused([&](Batch& batch, auto&...) { batch.kv_offsets = zero; }, "kv_offsets"));
-    EXPECT_TRUE(refused([](Batch& batch, auto&...) { batch.page_table = {}; }, "page_table"));
+    EXPECT_TRUE(refused([&](Batch& batch, auto&...) { batch.kv_offsets = far; }, "needs 9 pages"));
     EXPECT_TRUE(refused(
         [](Batch& batch, auto&...) {
           batch.shard = {0, 3, 1};
         },
         "shard is 0 of 3"));
     EXPECT_TRUE(refused([](auto&, Grid& grid, auto&) { grid.pcp = 4; }, "grid has 4 ranks"));
-    EXPECT_TRUE(refused([](auto&, auto&, PlanOptions& options) { options.separate_new_kv = true; },
-                        "separate_new_kv"));
+    EXPECT_TRUE(refused([](auto&, auto&, PlanOptions& options) { options.device = Device::cuda(); },
+                        "device is cuda:0"));
+    ParallelPlan separate = steps.plan({4}, {4}, {}, {.separate_new_kv = true});
+    const Array rows = array_of(DType::kFloat32, {4, 1, Steps::kDim}, {0});
+    EXPECT_TRUE(refuses([&] { steps.ramp(separate); }, {"new_keys is required"}));
+    EXPECT_TRUE(refuses([&] { steps.ramp(separate, 0, {.new_keys = rows, .new_values = rows}); },
+                        {"k is given", "separate_new_kv"}));
     EXPECT_TRUE(
         refused([](auto&, auto&, PlanOptions& options) { options.max_tokens = 3; }, "max_tokens"));
   });

@@ -77,6 +77,23 @@ TEST(Rows, ConvolutionCrossesChunkBorders) {
   });
 }
 
+TEST(Rows, ConvolutionFollowsQStarts) {
+  on_ranks(2, [](Communicator& communicator) {
+    Steps steps(communicator, {.pcp = 2});
+    Batch batch = steps.batch({4, 2}, {9, 9});
+    const Array starts = indices({0, -5});
+    batch.q_starts = starts;
+    ParallelPlan plan(communicator, {.pcp = 2}, batch, steps.cache, 1, {}, {.decode_threshold = 1});
+    const Array x = array_of(DType::kFloat32, {6, 1}, {1, 2, 3, 4, 5, 6});
+    const Array weight = array_of(DType::kFloat32, {3, 1}, {1, 10, 100});
+    const Array expected(DType::kFloat32, {6, 1});
+    convolve(x, weight, batch, {}, expected);
+    const Array out(DType::kFloat32, {4, 1});
+    plan.convolve(rows_of(x, plan.row_tokens()), weight, {}, out);
+    EXPECT_EQ(elements(out), elements(rows_of(expected, plan.row_tokens())));
+  });
+}
+
 TEST(Rows, ConvolutionEqualsThatOfOneRank) {
   for_each_seed(24, [](uint64_t seed) {
     const Grid grid = Random(seed).pick<Grid>({{.pcp = 2}, {.pcp = 3}, {.pcp = 2, .dcp = 2}});

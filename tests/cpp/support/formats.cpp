@@ -67,8 +67,8 @@ KVCache wrap_formatted(const Formats& formats, const FormattedSizes& sizes,
   }
   if (formats.center) options.key_center = by_head(4, sizes.head_dim, 0, 1);
   if (sizes.values_in_keys)
-    return KVCache::wrap(keys, keys.slice(3, 0, formats.keys.elements_of(sizes.value_dim)),
-                         options);
+    return KVCache::wrap(
+        keys, keys.slice(keys.rank - 1, 0, formats.keys.elements_of(sizes.value_dim)), options);
   options.value_quantization = scales(formats.values, sizes.value_dim, 2);
   return KVCache::wrap(keys, rows(formats.values, sizes.value_dim), options);
 }

@@ -142,6 +142,52 @@ def serves_block_formats_and_a_scaled_bias(communicator, route):
         assert (error < 2**-7 * np.linalg.norm(expected[begin:end], axis=-1)).all()
 
 
+def selects_keys_in_a_small_cache(communicator, grid, dtype, route):
+    """Without a page table, after 5 slots of padding. No token selects the keys that are NaN."""
+    rng = np.random.default_rng(0)
+    q, k, v = rng.standard_normal((3, 96, 2, 32), np.float32)
+    v += 1
+    k[8:12] = v[8:12] = np.nan
+    selected = rng.choice([-1, 0, 1, *range(3, 24)], (96, 1, 6))
+    mask = (selected[..., None] == np.arange(96) // 4).any(axis=2)
+    options = {"rotate": True, "key_center": np.ones((2, 32), np.float32), "sketch": True}
+    cache, whole = (sf.KVCache(1, 96, 2, 32, dtype, **options) for _ in range(2))
+    whole.write(k, v, np.arange(96))
+    expected = attend(q, *whole.read(np.arange(96)), mask=mask)[0]
+    assert np.isfinite(expected).all()
+    own = grid.q_heads(communicator.rank, 2)
+    for begin, end in [(0, 50), (50, 95), (95, 96)]:
+        batch = sf.Batch([end - begin], [end], kv_offsets=[5])
+        plan = ParallelPlan(communicator, grid, batch, cache, len(own), context_route=route)
+        *rows, entries = (x[begin:end][plan.row_tokens] for x in (q[:, own], k, v, selected))
+        out = plan.run(*rows, cache, selected=entries, selected_block=4)
+        assert_close(plan.gather(out), expected[begin:end, own], "int8")
+
+
+def only_reads_the_cache(communicator, route):
+    grid = Grid(communicator.size)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 90, 2, 32), np.float32)
+    expected = attend(q, k, v)[0]
+    shard = [x[communicator.rank : 60 : communicator.size] for x in (k, v)]
+    for array in shard:
+        array.flags.writeable = False
+    cache = sf.KVCache.wrap(*shard, "NHD")
+
+    earlier = sf.Batch([40], [60], q_starts=[7])
+    plan = ParallelPlan(communicator, grid, earlier, cache, 2, context_route=route)
+    out = plan.run(q[plan.row_positions], None, None, cache)
+    assert_close(plan.gather(out), expected[7:47])
+
+    for end in (61, 90):
+        batch = sf.Batch([end - 60], [end])
+        plan = ParallelPlan(
+            communicator, grid, batch, cache, 2, separate_new_kv=True, context_route=route
+        )
+        rows = plan.row_positions
+        out = plan.run(q[rows], None, None, cache, new_keys=k[rows], new_values=v[rows])
+        assert_close(plan.gather(out), expected[60:end])
+
+
 def gives_up_on_a_silent_rank(group):
     communicator = TorchCommunicator(group, timeout=0.2)
     arguments = (Grid(2), sf.Batch([1], [1], [[0]]), sf.KVCache(1, 16, 1, 8, "float32"), 1)
@@ -164,6 +210,10 @@ def main():
         mistakes_reach_every_rank(communicator)
         for route in ("move_keys", "move_queries"):
             serves_block_formats_and_a_scaled_bias(communicator, route)
+            only_reads_the_cache(communicator, route)
+    if communicator := by_size[4]:
+        for dtype, route in [("int4", "move_keys"), ("float8_e4m3fn", "move_queries")]:
+            selects_keys_in_a_small_cache(communicator, Grid(2, 2), dtype, route)
     pair = dist.new_group([0, 1])
     if dist.get_rank() == 0:
         gives_up_on_a_silent_rank(pair)
