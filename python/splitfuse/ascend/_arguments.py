@@ -67,6 +67,8 @@ class Call(_Shared):
     key_rope_sink: Tensor | None = field(default=None, init=False)
     # False for operators with kernels of their own, which lack this one's quirks and limits.
     score_kernels: bool = field(default=True, init=False)
+    # False for operators that treat one query token like any other number of them.
+    has_decode_kernel: bool = field(default=True, init=False)
 
     def translate(self) -> "Call":
         return self

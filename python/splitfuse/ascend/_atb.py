@@ -12,7 +12,7 @@ from splitfuse.ascend._blocks import table_rows, tokens_first_blocks
 from splitfuse.ascend._fractal import FRACTAL, nz_corner
 from splitfuse.ascend._keys import Keys
 from splitfuse.ascend._layouts import count_kv_heads, dense_rows, require_shape, token_rows
-from splitfuse.ascend._masks import COMPRESSED_SIDE, require_triangle, triangle
+from splitfuse.ascend._masks import COMPRESSED_SIDE, is_triangle, require_triangle, triangle
 from splitfuse.ascend._operator import Integers, IntegerTensor, Output, operator
 from splitfuse.ascend._settings import current
 
@@ -154,11 +154,52 @@ def _npu_flash_attention_v3(
     mask_type: int = 3,
     out: Output,
 ) -> None:
-    """Packed causal self-attention with a fixed triangle for `mask`."""
+    """Packed self-attention. `mask` is a fixed triangle for causal, or zeros for every key."""
     _require_mask_type(mask_type, 3)
     require_triangle("mask", mask, (COMPRESSED_SIDE, _SMALL_SIDE), fractal=True)
+    causal = is_triangle(mask)
+    if not causal and mask.any():
+        raise ValueError(
+            "mask must be all zeros, or non-zero above the diagonal and zero elsewhere"
+        )
     step = _Step(query, out, num_heads, num_kv_heads, scale_value)
-    step.attend_packed(key, value, step.lengths(seq_len), causal=True)
+    step.attend_packed(key, value, step.lengths(seq_len), causal=causal)
+
+
+@operator("atb", scale="scale_value")
+def _npu_flash_attention_unpad(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seq_len: IntegerTensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    out: Output,
+) -> None:
+    """Packed self-attention in which a token sees its whole request."""
+    step = _Step(query, out, num_heads, num_kv_heads, scale_value)
+    step.attend_packed(key, value, step.lengths(seq_len), causal=False)
+
+
+@operator("atb", scale="scale_value")
+def _npu_flash_attention_unpad_v2(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    seq_len: IntegerTensor,
+    scale_value: float,
+    num_heads: int,
+    num_kv_heads: int,
+    *,
+    kernel_type: int | None = 0,
+    out: Output,
+) -> None:
+    """The same with a choice between two kernels of the NPU. Both are exact here."""
+    if kernel_type not in (0, 2, None):
+        raise ValueError(f"kernel_type is {kernel_type}, but must be 0 or 2")
+    step = _Step(query, out, num_heads, num_kv_heads, scale_value)
+    step.attend_packed(key, value, step.lengths(seq_len), causal=False)
 
 
 @operator("atb", scale="scale_value")

@@ -1,6 +1,7 @@
 """Runs a fused call on the core: one call, or a call per range of keys and a merge."""
 
 import math
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -10,11 +11,15 @@ from torch import Tensor
 
 import splitfuse as sf
 from splitfuse.ascend._arguments import Call
+from splitfuse.ascend._blocks import Blocks
 from splitfuse.ascend._inputs import Inputs
 from splitfuse.ascend._keys import Keys
 from splitfuse.ascend._layouts import dense_rows, require_shape, token_rows
 from splitfuse.ascend._operator import refuse_given
 from splitfuse.ascend._sparse import Visibility
+
+# The LSE of n scores times this factor, divided by it, is their maximum to within ln(n) / 2^22.
+_SHARPNESS = 2.0**22
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,30 @@ def attend(
         if lse is not None:
             lse[request, :padding] = -math.inf
     return lse
+
+
+def largest_scores(call: Call, inputs: Inputs, visibility: Visibility) -> Tensor:
+    """Each row's largest visible score, or -inf. The core gives only the LSE, so it runs again."""
+    sharp = copy(call)
+    sharp.scale, sharp.learnable_sink = call.scale * _SHARPNESS, None
+    if visibility.bias is not None:
+        bias = visibility.bias.float()
+        # Overflow must not turn a finite bias into one that hides its key.
+        finite = (bias * _SHARPNESS).clamp_(min=-1e38)
+        visibility = replace(visibility, bias=finite.where(bias.isfinite(), bias))
+    # The output is not needed, so one vector of channels will do for the values.
+    narrow = Blocks(inputs.keys.value.rows[..., :16])
+    inputs = replace(inputs, keys=replace(inputs.keys, value=narrow))
+    out = inputs.query.new_empty((*inputs.query.shape[:-1], inputs.keys.value_dim))
+    lse = attend(sharp, inputs, visibility, out, need_lse=True)
+    assert lse is not None
+    return lse / _SHARPNESS
+
+
+def softmax_statistics(largest: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """The NPU's maximum, and its sum of exp(score - maximum), which is 0 without keys."""
+    largest = torch.minimum(largest, lse)
+    return largest, (lse - largest).exp_().masked_fill_(lse == -math.inf, 0)
 
 
 def _ranges(call: Call, inputs: Inputs, visibility: Visibility) -> list[_Range]:
@@ -130,6 +159,8 @@ def _run(call: Call, inputs: Inputs, visibility: Visibility, keys: _Range, **opt
     for name, scores in (("mask", visibility.mask), ("bias", visibility.bias)):
         if scores is not None:
             options[name] = scores[..., keys.position :]
+    if visibility.selected is not None:
+        options.update(selected=visibility.selected, selected_block=visibility.selected_block)
     causal = visibility.right == 0
     band = (keys.left, None if causal else visibility.right)
     sf.attention(

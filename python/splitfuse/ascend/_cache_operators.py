@@ -55,7 +55,7 @@ def _require_same_blocks(key: Blocks, value: Blocks) -> None:
         )
 
 
-def _write(key: Tensor, value: Tensor, keys: Blocks, values: Blocks, slots: Tensor) -> None:
+def write_tokens(key: Tensor, value: Tensor, keys: Blocks, values: Blocks, slots: Tensor) -> None:
     if slots.dim() != 1 or slots.dtype not in _INDEX_TYPES:
         raise TypeError(
             f"slots is {slots.dtype} {list(slots.shape)}, but must be int32 or int64 [tokens]"
@@ -82,8 +82,8 @@ def _npu_reshape_and_cache(
     values = tokens_first_blocks("value_cache", value_cache, *_heads_and_dim("value", value))
     if current.strict:
         _limits.check_indices(slot_indices=slot_indices)
-        _limits.check_cache_format(keys)
-    _write(key, value, keys, values, slot_indices)
+        _limits.check_cache_write(keys, values)
+    write_tokens(key, value, keys, values, slot_indices)
 
 
 @operator("npu", slots="slot_mapping")
@@ -126,7 +126,7 @@ def npu_scatter_pa_kv_cache(
     keys, values = view("key", key, key_cache), view("value", value, value_cache)
     if current.strict:
         _limits.check_distinct("slot_mapping", slot_mapping)
-    _write(key, value, keys, values, slot_mapping)
+    write_tokens(key, value, keys, values, slot_mapping)
 
 
 @operator("npu")
@@ -155,6 +155,22 @@ def npu_scatter_nd_update_(input: Output, indices: Tensor, updates: Tensor) -> T
         raise ValueError(f"indices holds {beyond[0].tolist()}, but input is {list(input.shape)}")
     input[targets.unbind(-1)] = updates.reshape(leading + row)[kept]
     return input
+
+
+@npu_scatter_nd_update_.allocates
+def _return_input(input: Tensor, **others: object) -> Tensor:
+    return input
+
+
+@operator("npu")
+def npu_scatter_nd_update(input: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """The same, on a copy of `input`."""
+    return npu_scatter_nd_update_.function(input.clone(), indices, updates)
+
+
+@npu_scatter_nd_update.allocates
+def _allocate_copy(input: Tensor, **others: object) -> Tensor:
+    return torch.empty_like(input)
 
 
 def _source_blocks(name: str, cache: Tensor, tokens: Tensor | None) -> Blocks:
@@ -233,6 +249,18 @@ def npu_paged_cache_load(
     """Packs `context_lens` tokens of each request. `seq_starts` is rounded down to a block."""
     caches = (key_cache, value_cache)
     return _load(caches, (key, value), block_table, context_lens, seq_starts, cumsum)
+
+
+@npu_paged_cache_load.allocates
+def _require_outputs(
+    key: Tensor | None, value: Tensor | None, **others: object
+) -> tuple[Tensor, Tensor]:
+    if key is None or value is None:
+        raise ValueError(
+            "key and value must be given in a graph, since their sizes follow from the values of "
+            "context_lens"
+        )
+    return key, value
 
 
 @operator(

@@ -1,17 +1,20 @@
-"""The device name "npu" and the module `torch.npu`, over CPU tensors."""
+"""The module `torch.npu`, and what else makes "npu" a device for PyTorch."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils import _device as default_device
+from torch._C import DispatchKey
+from torch._ops import OpOverload
 from torch.utils import backend_registration
 
-from splitfuse.ascend import _streams
+from splitfuse.ascend import _graphs, _memory, _streams
+from splitfuse.ascend._placement import NpuOnCpu
+from splitfuse.ascend._recorder import has_device_kernel
 from splitfuse.ascend._settings import current
 
 _DEVICES = {"A2": ("Ascend910B3", 223), "310P": ("Ascend310P3", 202)}  # Name and SoC version.
@@ -19,47 +22,10 @@ _DEVICES = {"A2": ("Ascend910B3", 223), "310P": ("Ascend310P3", 202)}  # Name an
 _thread = threading.local()
 
 
-def _is_npu(device: object) -> bool:
-    if isinstance(device, torch.device):
-        return device.type == "npu"
-    # A bare index means the accelerator.
-    return type(device) is int or (isinstance(device, str) and device.partition(":")[0] == "npu")
-
-
-class _NpuOnCpu(TorchFunctionMode):
-    """Sends whatever asks for the NPU to the CPU, where there is nothing to pin."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.pin_memory:
-            return args[0]
-        if func is torch.device:
-            return func(*args, **(kwargs or {}))
-        kwargs = dict(kwargs or {})
-        if kwargs.get("pin_memory"):
-            kwargs["pin_memory"] = False
-        device = kwargs.get("device")
-        default = default_device.CURRENT_DEVICE
-        if device is None and default and func in default_device._device_constructors():
-            device = default
-        if _is_npu(device):
-            kwargs["device"] = "cpu"
-        if func is Tensor.to and len(args) > 1 and _is_npu(args[1]):
-            args = (args[0], "cpu", *args[2:])
-        elif func is torch._C._nn._parse_to and args and _is_npu(args[0]):  # Module.to
-            args = ("cpu", *args[1:])
-        return func(*args, **kwargs)
-
-
 def set_device(device: object = 0) -> None:
     """Makes the name "npu" work on the calling thread. Every index means the CPU."""
     if not getattr(_thread, "active", False):
-        _NpuOnCpu().__enter__()
+        NpuOnCpu().__enter__()
         _thread.active = True
 
 
@@ -69,25 +35,41 @@ def _use_device(device: object) -> Iterator[None]:
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:
-    """Stands for calls that wait for the device or manage its memory and generators."""
+    """Stands for calls that manage the device's memory, generators and compiler."""
+
+
+def pick(module: ModuleType, names: str) -> dict[str, object]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+# What the submodules of `torch.npu` hold. It holds the same itself.
+SUBMODULES = {
+    "streams": pick(_streams, "Stream Event ExternalEvent"),
+    "graphs": pick(
+        _graphs,
+        """NPUGraph graph graph_pool_handle is_current_stream_capturing make_graphed_callables
+        graph_task_group_begin graph_task_group_end
+        graph_task_update_begin graph_task_update_end""",
+    ),
+}
 
 
 def module_contents() -> dict[str, object]:
     """What `torch.npu` holds."""
-    from_streams = (
-        *("Event", "ExternalEvent", "Stream", "current_stream", "default_stream", "set_stream"),
-        *("stream", "NPUGraph", "graph", "make_graphed_callables", "graph_task_group_begin"),
-        *("graph_task_group_end", "graph_task_update_begin", "graph_task_update_end"),
-    )
-    idle = ("synchronize", "empty_cache", "manual_seed", "manual_seed_all")
+    idle = ("empty_cache", "manual_seed", "manual_seed_all", "set_compile_mode")
     return {
-        **{name: getattr(_streams, name) for name in from_streams},
+        **SUBMODULES["streams"],
+        **SUBMODULES["graphs"],
+        **pick(_streams, "current_stream default_stream set_stream stream synchronize"),
+        **pick(_memory, "mem_get_info memory_allocated max_memory_allocated memory_stats"),
         **dict.fromkeys(idle, _do_nothing),
+        "memory_reserved": _memory.memory_allocated,
+        "reset_peak_memory_stats": _memory.reset_peak_memory_stats,
+        "config": SimpleNamespace(allow_internal_format=False),
         "set_device": set_device,
         "device": _use_device,
         "is_available": lambda: True,
         "is_initialized": lambda: True,
-        "is_current_stream_capturing": lambda: False,
         "_is_in_bad_fork": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
@@ -98,8 +80,19 @@ def module_contents() -> dict[str, object]:
     }
 
 
-def register(module: object) -> None:
-    """Teaches PyTorch the device name for good, with `module` as `torch.npu`."""
+def _run_device_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the CPU kernel of any operator that has none."""
+    if not has_device_kernel(operator):
+        raise NotImplementedError(f"{operator} has a kernel for neither the CPU nor the NPU")
+    return operator.redispatch(torch._C.DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
+
+
+def _to_npu(self: Any, device: object = None, non_blocking: bool = False) -> Any:
+    return self.to("npu")
+
+
+def register(module: object) -> torch.library.Library:
+    """Teaches PyTorch the device for good, with `module` as `torch.npu`. Keep the result alive."""
     # Renaming the backend alone would break torch.compile, even for CPU tensors.
     setup = getattr(backend_registration, "_setup_privateuseone_for_python_backend", None)
     if setup is None:
@@ -108,4 +101,8 @@ def register(module: object) -> None:
         )
     setup("npu", module)
     for owner in (Tensor, torch.nn.Module):
-        owner.npu = lambda self, device=None, non_blocking=False: self  # type: ignore[union-attr]
+        owner.npu = _to_npu  # type: ignore[union-attr]
+    Tensor.is_npu = property(lambda self: self.device is _memory.REPORTED_DEVICE)  # type: ignore[attr-defined]
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(_run_device_kernel, "CPU")
+    return library

@@ -1,4 +1,4 @@
-"""The `npu_fused_infer_attention_*` operators, `npu_incre_flash_attention`, and their merge."""
+"""The `npu_fused_infer_attention_*` operators, their forms for one phase, and their merge."""
 
 import inspect
 import math
@@ -10,10 +10,18 @@ from torch import Tensor
 
 import splitfuse as sf
 from splitfuse.ascend import _limits
-from splitfuse.ascend._arguments import V2_NAMES, Call, CallV2, SinkCall
+from splitfuse.ascend._arguments import UNBOUNDED, V2_NAMES, Call, CallV2, SinkCall
 from splitfuse.ascend._attend import attend
+from splitfuse.ascend._blocks import heads_first_blocks
 from splitfuse.ascend._inputs import read_inputs
-from splitfuse.ascend._layouts import INFERENCE_LAYOUTS, dense_rows, parse_layout, require_shape
+from splitfuse.ascend._layouts import (
+    INFERENCE_LAYOUTS,
+    Layout,
+    count_kv_heads,
+    dense_rows,
+    parse_layout,
+    require_shape,
+)
 from splitfuse.ascend._operator import (
     IntegerList,
     Operator,
@@ -51,6 +59,32 @@ def _require_output(name: str, tensor: Tensor, shape: list[int], dtype: torch.dt
         raise TypeError(f"{name} is {tensor.dtype}, but must be {dtype}")
 
 
+def _allocate(call: Call) -> tuple[Tensor, Tensor]:
+    """What `_score` returns, unfilled. It reads shapes alone."""
+    layout, out_layout = parse_layout(call.input_layout, INFERENCE_LAYOUTS)
+    kv_heads = count_kv_heads(
+        "num_heads", call.num_heads, "num_key_value_heads", call.num_key_value_heads
+    )
+    *tokens, heads, _ = layout.rows("query", call.query, "num_heads", call.num_heads).shape
+    if call.block_table is None:
+        value_dim = layout.rows("value", call.value, "num_key_value_heads", kv_heads).shape[-1]
+    else:
+        value_dim = heads_first_blocks("value", call.value, kv_heads).width // kv_heads
+    shape, dtype, lse_shape = _result_types(call, layout, out_layout, [*tokens, heads, value_dim])
+    lse = call.query.new_empty(lse_shape, dtype=torch.float32)
+    return call.query.new_empty(shape, dtype=dtype), lse
+
+
+def _result_types(
+    call: Call, layout: Layout, out_layout: Layout, sizes: list[int]
+) -> tuple[list[int], torch.dtype, list[int]]:
+    """The shape and type of an output whose rows have `sizes`, and the shape of its LSE."""
+    *tokens, heads, _ = sizes
+    dtype = call.query.dtype if call.quant_scale2 is None else torch.int8
+    lse_shape = [*tokens, heads, 1] if layout.packed else [tokens[0], heads, tokens[1], 1]
+    return out_layout.shape(*sizes), dtype, lse_shape if call.softmax_lse_flag else [0]
+
+
 def _score(
     call: Call, out: Tensor | None = None, lse_out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -69,15 +103,14 @@ def _score(
         _limits.check_fused(call, inputs)
 
     *tokens, heads, _ = inputs.query.shape
-    shape = out_layout.shape(*tokens, heads, inputs.keys.value_dim)
-    dtype = call.query.dtype if call.quant_scale2 is None else torch.int8
-    lse_shape = [*tokens, heads, 1] if layout.packed else [tokens[0], heads, tokens[1], 1]
+    sizes = [*tokens, heads, inputs.keys.value_dim]
+    shape, dtype, lse_shape = _result_types(call, layout, out_layout, sizes)
     if out is None:
         out = call.query.new_empty(shape, dtype=dtype)
     else:
         _require_output("attention_out", out, shape, dtype)
     if lse_out is None:
-        lse_out = out.new_empty(lse_shape if call.softmax_lse_flag else [0], dtype=torch.float32)
+        lse_out = out.new_empty(lse_shape, dtype=torch.float32)
     elif call.softmax_lse_flag:
         _require_output("softmax_lse", lse_out, lse_shape, torch.float32)
 
@@ -90,6 +123,21 @@ def _score(
         lse.masked_fill_(lse == -math.inf, math.inf)  # The NPU's mark for a row without keys.
         lse_out[..., 0] = lse if layout.packed else lse.transpose(1, 2)
     return out, lse_out
+
+
+def _outputs(
+    out: Sequence[Tensor | None] | None = None,
+    attention_out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, Tensor]:
+    """The tensors that an `.out` form fills, under either of their spellings."""
+    if out:
+        refuse_given("out is given", attention_out=attention_out, softmax_lse=softmax_lse)
+    match out or (attention_out, softmax_lse):
+        case [Tensor() as first, Tensor() as second]:
+            return first, second
+    raise ValueError("out must be two tensors: [attention_out, softmax_lse]")
 
 
 class FusedOperator(Operator[P, tuple[Tensor, Tensor]]):
@@ -106,22 +154,15 @@ class FusedOperator(Operator[P, tuple[Tensor, Tensor]]):
             """Returns the attention output and its LSE, which is empty unless asked for."""
             return _score(arguments(*args, **kwargs).translate())
 
-        def run_into(
-            *args: Any,
-            workspace: Tensor | None = None,
-            out: Sequence[Tensor | None] | None = None,
-            attention_out: Tensor | None = None,
-            softmax_lse: Tensor | None = None,
-            **kwargs: Any,
-        ) -> tuple[Tensor, Tensor]:
+        def run_into(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
             """Fills and returns `out=[attention_out, softmax_lse]`. It needs no workspace."""
-            if out is None:
-                out = (attention_out, softmax_lse)
-            else:
-                refuse_given("out is given", attention_out=attention_out, softmax_lse=softmax_lse)
-            if len(out) != 2 or not all(isinstance(tensor, Tensor) for tensor in out):
-                raise ValueError("out must be two tensors: [attention_out, softmax_lse]")
-            return _score(arguments(*args, **kwargs).translate(), *out)
+            outputs = _outputs(**kwargs)
+            for parameter in _OUT_PARAMETERS:
+                kwargs.pop(parameter.name, None)
+            return _score(arguments(*args, **kwargs).translate(), *outputs)
+
+        def allocate(*args: P.args, **kwargs: P.kwargs) -> tuple[Tensor, Tensor]:
+            return _allocate(arguments(*args, **kwargs).translate())
 
         def size_workspace(*args: P.args, **kwargs: P.kwargs) -> Tensor:
             """A token workspace: the core keeps its own scratch."""
@@ -132,6 +173,8 @@ class FusedOperator(Operator[P, tuple[Tensor, Tensor]]):
         shared: dict[str, Any] = {"namespace": namespace, "renames": {**_CORE_NAMES, **renames}}
         super().__init__(name, run, signature=signature, **shared)
         self.out = Operator(f"{name}.out", run_into, signature=with_out, **shared)
+        self.allocates(allocate)
+        self.out.allocates(_outputs)
         self.workspace_query = Operator(
             f"_{name}_get_max_workspace",
             size_workspace,
@@ -151,6 +194,43 @@ _npu_fused_infer_attention_score_get_max_workspace = npu_fused_infer_attention_s
 _npu_fused_infer_attention_score_v2_get_max_workspace = (
     npu_fused_infer_attention_score_v2.workspace_query
 )
+
+
+@operator("npu")
+def _npu_fused_infer_attention_score_infer_output(
+    query: Tensor,
+    value: Tensor,
+    *,
+    input_layout: str = "BSH",
+    quant_scale2: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_heads: int = 1,
+    num_key_value_heads: int = 0,
+    softmax_lse_flag: bool = False,
+    query_rope: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Unfilled tensors for the `.out` form."""
+    return _allocate(Call(**locals(), key=value))
+
+
+@operator("npu", **V2_NAMES)
+def _npu_fused_infer_attention_score_v2_infer_output(
+    query: Tensor,
+    value: Tensor,
+    *,
+    query_dtype: int | None = None,
+    value_dtype: int | None = None,
+    input_layout: str = "BSH",
+    quant_scale_out: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_query_heads: int = 1,
+    num_key_value_heads: int = 0,
+    return_softmax_lse: bool = False,
+    query_rope: Tensor | None = None,
+    out_dtype: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Unfilled tensors for the `.out` form."""
+    return _allocate(CallV2(**locals(), key=value).translate())
 
 
 @operator(
@@ -196,6 +276,52 @@ def npu_incre_flash_attention(
     return _score(Call(**keywords))[0]
 
 
+@operator("npu", scale="scale_value", dequant_scale1="deq_scale1", dequant_scale2="deq_scale2")
+def npu_prompt_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    pse_shift: Tensor | None = None,
+    actual_seq_lengths: IntegerList = None,
+    deq_scale1: Tensor | None = None,
+    quant_scale1: Tensor | None = None,
+    deq_scale2: Tensor | None = None,
+    quant_scale2: Tensor | None = None,
+    quant_offset2: Tensor | None = None,
+    num_heads: int = 1,
+    scale_value: float = 1.0,
+    pre_tokens: int = UNBOUNDED,
+    next_tokens: int = 0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    actual_seq_lengths_kv: IntegerList = None,
+    sparse_mode: int = 0,
+) -> Tensor:
+    """Unpaged attention. As `next_tokens` is 0, mode 0 with any mask is causal by default."""
+    keywords = dict(locals())
+    refuse_given("it is reserved", padding_mask=keywords.pop("padding_mask"))
+    parse_layout(input_layout, ("BSH", "BSND", "BNSD", "BNSD_BSND", "TND"))
+    if not 0 <= sparse_mode <= 4:
+        raise ValueError(f"sparse_mode is {sparse_mode}, but must be from 0 to 4")
+    keywords["scale"] = keywords.pop("scale_value")
+    for number in "12":
+        keywords[f"dequant_scale{number}"] = keywords.pop(f"deq_scale{number}")
+    call = Call(**keywords)
+    call.has_decode_kernel = False
+    return _score(call)[0]
+
+
+@npu_incre_flash_attention.allocates
+@npu_prompt_flash_attention.allocates
+def _allocate_output(query: Tensor, key: Tensor, value: Tensor, **others: Any) -> Tensor:
+    names = ("input_layout", "num_heads", "num_key_value_heads", "block_table", "quant_scale2")
+    shaping = {name: others[name] for name in names if name in others}
+    return _allocate(Call(query, key, value, **shaping))[0]
+
+
 @operator("npu", lses="lse", outs="local_out")
 def npu_attention_update(
     lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
@@ -217,3 +343,11 @@ def npu_attention_update(
     outs = [dense_rows(part) for part in local_out]
     out, merged = sf.merge(outs, lses, out=outs[0].new_empty(outs[0].shape))
     return out, merged if update_type == 1 else None
+
+
+@npu_attention_update.allocates
+def _allocate_update(
+    lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
+) -> tuple[Tensor, Tensor | None]:
+    out = local_out[0].new_empty(local_out[0].shape)
+    return out, out.new_empty(out.shape[0], dtype=torch.float32) if update_type == 1 else None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from splitfuse.ascend import _lengths, _limits
 from splitfuse.ascend._arguments import UNBOUNDED, Call
-from splitfuse.ascend._attend import attend
+from splitfuse.ascend._attend import attend, largest_scores, softmax_statistics
 from splitfuse.ascend._inputs import Inputs, read_inputs
 from splitfuse.ascend._layouts import TRAINING_LAYOUTS, Layout, parse_layout
 from splitfuse.ascend._operator import IntegerList, operator, refuse_given
@@ -55,7 +55,7 @@ def npu_fusion_attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """Returns the output, softmax_max, softmax_sum, an empty tensor, `seed`, `offset` and 0.
 
-    softmax_max + log(softmax_sum) is the LSE, as on an NPU, but here the sum is always 1.
+    softmax_max is a row's largest score, and softmax_sum is its sum of exp(score - softmax_max).
     """
     refuse_given("it is not supported", padding_mask=padding_mask, prefix=prefix)
     refuse_given("dropout is not supported", dropout_mask=dropout_mask)
@@ -102,12 +102,38 @@ def npu_fusion_attention(
             call.pse_shift = call.pse_shift.expand(-1, -1, inputs.query.shape[1], -1)
     out = query.new_empty(layout.shape(*inputs.query.shape[:-1], inputs.keys.value_dim))
     rows = layout.rows("out", out, "head_num", head_num)
-    lse = attend(call, inputs, read_visibility(call, inputs), rows, need_lse=True)
+    visibility = read_visibility(call, inputs)
+    lse = attend(call, inputs, visibility, rows, need_lse=True)
     assert lse is not None
+    largest = largest_scores(call, inputs, visibility)
     if sink is not None:
-        lse = torch.logaddexp(lse, sink.float())
-    softmax_max = _arrange_statistic(lse, inputs, softmax_layout)
-    return out, softmax_max, torch.ones_like(softmax_max), out.new_empty(0), seed, offset, 0
+        largest, lse = torch.maximum(largest, sink.float()), torch.logaddexp(lse, sink.float())
+    softmax_max, softmax_sum = (
+        _arrange_statistic(statistic, inputs, softmax_layout)
+        for statistic in softmax_statistics(largest, lse)
+    )
+    return out, softmax_max, softmax_sum, out.new_empty(0), seed, offset, 0
+
+
+@npu_fusion_attention.allocates
+def _allocate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    seed: int,
+    offset: int,
+    **others: object,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+    layout, _ = parse_layout(input_layout.upper(), TRAINING_LAYOUTS)
+    *tokens, heads, _ = layout.rows("query", query, "head_num", head_num).shape
+    kv_heads = _count_key_heads(layout, query, key, head_num) or heads
+    value_dim = layout.rows("value", value, "num_key_value_heads", kv_heads).shape[-1]
+    out = query.new_empty(layout.shape(*tokens, heads, value_dim))
+    rows = [*tokens, heads] if layout.packed else [tokens[0], heads, tokens[1]]
+    softmax_max = query.new_empty([*rows, _STATISTIC_COPIES], dtype=torch.float32)
+    return out, softmax_max, torch.empty_like(softmax_max), out.new_empty(0), seed, offset, 0
 
 
 def _count_key_heads(layout: Layout, query: Tensor, key: Tensor, heads: int) -> int:
@@ -127,11 +153,11 @@ def _fill_ends(name: str, values: IntegerList) -> tuple[list[int], bool]:
     return ends[:count] + ends[count - 1 : count] * (len(ends) - count), ends[-1:] == [0]
 
 
-def _arrange_statistic(lse: Tensor, inputs: Inputs, softmax_layout: str) -> Tensor:
+def _arrange_statistic(statistic: Tensor, inputs: Inputs, softmax_layout: str) -> Tensor:
     if not inputs.layout.packed:
-        lse = lse.transpose(1, 2)
+        statistic = statistic.transpose(1, 2)
     elif softmax_layout != "TND":
         # The shape stays [T, N], but each request's elements lie heads first.
-        requests = lse.split([*inputs.q_lens, len(lse) - sum(inputs.q_lens)])
-        lse = torch.cat([request.T.flatten() for request in requests]).view(lse.shape)
-    return lse[..., None].expand(*lse.shape, _STATISTIC_COPIES).contiguous()
+        requests = statistic.split([*inputs.q_lens, len(statistic) - sum(inputs.q_lens)])
+        statistic = torch.cat([request.T.flatten() for request in requests]).view(statistic.shape)
+    return statistic[..., None].expand(*statistic.shape, _STATISTIC_COPIES).contiguous()

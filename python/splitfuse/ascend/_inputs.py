@@ -25,16 +25,12 @@ class Inputs:
     keys: Keys
     q_lens: list[int]
     kv_lens: list[int]  # Without the shared prefix.
+    single_token: bool  # Whether an NPU would take its decode kernel.
     # The rows of left padding before each request's queries and keys.
     q_padding: list[int] | None = None
     kv_padding: list[int] | None = None
     prefix: Keys | None = None
     prefix_len: int = 0
-
-    @property
-    def single_token(self) -> bool:
-        """Whether an NPU would take its decode kernel."""
-        return not self.layout.packed and self.query.shape[1] == 1 and self.query_rope is None
 
 
 def read_inputs(call: Call, layout: Layout, *, padded: bool = False) -> Inputs:
@@ -76,7 +72,8 @@ def read_inputs(call: Call, layout: Layout, *, padded: bool = False) -> Inputs:
     if dequantization := read_antiquant(call, keys, kv_lens):
         keys = replace(keys, dequantization=dequantization)
 
-    inputs = Inputs(layout, query, rope, keys, q_lens, kv_lens)
+    one_token = call.has_decode_kernel and not layout.packed and query.shape[1] == 1
+    inputs = Inputs(layout, query, rope, keys, q_lens, kv_lens, one_token and rope is None)
     _read_padding(call, inputs)
     _read_prefix(call, inputs)
     return inputs
@@ -127,7 +124,7 @@ def _packed_lengths(
 def _batched_lengths(call: Call, query: Tensor, keys: Keys) -> tuple[list[int], list[int]]:
     requests, rows = query.shape[:2]
     q_lens = [rows] * requests
-    if call.actual_seq_lengths is not None and rows != 1:
+    if call.actual_seq_lengths is not None and (rows != 1 or not call.has_decode_kernel):
         q_lens = _lengths.batched(_Q_LENGTHS, call.actual_seq_lengths, requests)
         _lengths.require_at_most(_Q_LENGTHS, q_lens, rows, "query")
     if keys.table is not None:

@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from splitfuse.ascend import _device
+from splitfuse.ascend import _compiler, _device
+from splitfuse.ascend._graphs import TaskGroup
+from splitfuse.ascend._library import define
 from splitfuse.ascend._operator import Operator
+from splitfuse.ascend._selected_keys import VLLM_ASCEND_OPERATORS
 from splitfuse.ascend._settings import Settings, current
-from splitfuse.ascend._streams import TaskGroup
 
 _ORIGIN = "splitfuse.ascend"
 
@@ -29,7 +31,7 @@ def _new_module(name: str, contents: Mapping[str, object]) -> ModuleType:
     def refuse(attribute: str) -> NoReturn:
         raise _UnavailableError(
             f"{name}.{attribute} is not supported: {_ORIGIN} provides the attention and KV cache "
-            "operators only, without MLA's other operators or whole-model graph capture"
+            "operators only, without the fused prologues, the ring operators or quantised matrices"
         )
 
     module = module_from_spec(ModuleSpec(name, None, origin=_ORIGIN, is_package=True))
@@ -46,15 +48,6 @@ def _operators(namespace: str) -> dict[str, Operator[..., Any]]:
     }
 
 
-def _define(namespace: str) -> torch.library.Library:
-    library = torch.library.Library(namespace, "FRAGMENT")
-    for operator in _operators(namespace).values():
-        for overload in filter(None, (operator, getattr(operator, "out", None))):
-            library.define(overload.schema())
-            library.impl(overload.__name__, overload, "CPU")
-    return library
-
-
 def _refuse_real_package(name: str) -> None:
     imported = sys.modules.get(name)
     spec = getattr(imported, "__spec__", None) if imported else find_spec(name)
@@ -66,11 +59,23 @@ def _refuse_real_package(name: str) -> None:
         )
 
 
+def _add_torchair() -> None:
+    if "torchair" in sys.modules or find_spec("torchair"):
+        return  # The program has a stand-in of its own.
+    scope = _device.pick(_compiler, "super_kernel npu_stream_switch npu_wait_tensor")
+    contents = _device.pick(_compiler, "CompilerConfig get_npu_backend patch_for_hcom")
+    _new_module("torchair", {**contents, "scope": _new_module("torchair.scope", scope)})
+
+
 @cache
 def _install_once() -> list[torch.library.Library]:
     """The cache also keeps the libraries alive, and with them their operators."""
-    device = _new_module("torch_npu.npu", _device.module_contents())
-    _device.register(device)
+    submodules = {
+        name: _new_module(f"torch_npu.npu.{name}", contents)
+        for name, contents in _device.SUBMODULES.items()
+    }
+    device = _new_module("torch_npu.npu", _device.module_contents() | submodules)
+    libraries = [_device.register(device)]
     atb = _operators("atb")
     internals = {"_weak_ref_tensor": torch.Tensor.detach, "_NPUTaskGroupHandle": TaskGroup}
     _new_module(
@@ -86,7 +91,10 @@ def _install_once() -> list[torch.library.Library]:
         },
     )
     _new_module("omni_custom_ops", _operators("custom"))
-    return [_define(namespace) for namespace in ("npu", "atb", "custom")]
+    _add_torchair()
+    _compiler.keep_results_on_device()
+    operators = [*_operators("npu").values(), *atb.values(), *_operators("custom").values()]
+    return libraries + define([*operators, *VLLM_ASCEND_OPERATORS])
 
 
 def install(chip: str = "A2", cann_version: str = "8.3.RC1", *, strict: bool = False) -> ModuleType:

@@ -48,10 +48,14 @@ def check_chip(chip: str) -> None:
         raise ValueError(f"it runs on the {chip} only, not on the {current.chip} (strict mode)")
 
 
-def check_types(query: Tensor, **others: Tensor | None) -> None:
-    half = query.dtype in (torch.float16, torch.bfloat16)
-    _require(half, "query", query.dtype, "torch.float16 or torch.bfloat16")
-    _same_type(query.dtype, **others)
+def check_types(first: Tensor, name: str = "query", /, **others: Tensor | None) -> None:
+    half = first.dtype in (torch.float16, torch.bfloat16)
+    _require(half, name, first.dtype, "torch.float16 or torch.bfloat16")
+    _same_type(first.dtype, **others)
+
+
+def check_size(what: str, size: int, wanted: int) -> None:
+    _require(size == wanted, what, size, str(wanted))
 
 
 def check_indices(**arguments: object) -> None:
@@ -221,10 +225,27 @@ def check_update(parts: Sequence[Tensor]) -> None:
     _multiple("the last axis of local_out", parts[0].shape[1], 8, 512)
 
 
-def check_cache_format(blocks: Blocks) -> None:
-    given = "FRACTAL_NZ" if blocks.fractal else "ND"
-    wanted = "FRACTAL_NZ" if current.chip == "310P" else "ND"
-    _require(given == wanted, "the format of key_cache", given, wanted)
+def _format(blocks: Blocks) -> str:
+    return "FRACTAL_NZ" if blocks.fractal else "ND"
+
+
+def _check_formats(keys: Blocks, values: Blocks, wanted: str) -> None:
+    for name, blocks in (("key_cache", keys), ("value_cache", values)):
+        _require(_format(blocks) == wanted, f"the format of {name}", _format(blocks), wanted)
+
+
+def check_cache_write(keys: Blocks, values: Blocks) -> None:
+    _check_formats(keys, values, "FRACTAL_NZ" if current.chip == "310P" else _format(keys))
+    if keys.fractal:
+        _multiple("the block size of a FRACTAL_NZ cache", keys.size, 16)
+    dtype = values.rows.dtype
+    if current.chip == "310P":
+        what, wanted = "the width of value_cache", f"that of key_cache, {keys.width}"
+        _require(values.width == keys.width, what, values.width, wanted)
+    elif keys.fractal:
+        _require(dtype != torch.int8, "value_cache", dtype, "a floating-point type in FRACTAL_NZ")
+    else:
+        _same_type(keys.rows.dtype, value_cache=values.rows)
 
 
 def check_splitfuse(keys: Keys) -> None:
@@ -235,7 +256,7 @@ def check_splitfuse(keys: Keys) -> None:
 
 
 def check_paged(keys: Keys) -> None:
-    check_cache_format(keys.key)
+    _check_formats(keys.key, keys.value, "FRACTAL_NZ" if current.chip == "310P" else "ND")
     if current.chip == "310P":
         check_splitfuse(keys)
         _multiple("the head size", keys.head_dim, 16)
@@ -258,3 +279,38 @@ def check_load(keys: Blocks, seq_starts: object, cumsum: bool) -> None:
     if keys.fractal:
         _exclude(seq_starts, "seq_starts", "a FRACTAL_NZ cache")
         _exclude(cumsum or None, "cumsum", "a FRACTAL_NZ cache")
+
+
+def check_latent_cache(kv: Tensor, gamma: Tensor, index: Tensor, **scales: Tensor | None) -> None:
+    check_size("the size of gamma", len(gamma), _LATENT_DIM)
+    check_size("the last axis of kv", kv.shape[-1], _LATENT_DIM + _ROPE_DIM)
+    _same_type(torch.int64, index=index)
+    _same_type(torch.float32, **scales)
+
+
+def _check_selection(call: Call) -> None:
+    check_types(call.query, key=call.key, query_rope=call.query_rope, key_rope=call.key_rope)
+    indices = {
+        "block_table": call.block_table,
+        "actual_seq_lengths": call.actual_seq_lengths,
+        "actual_seq_lengths_kv": call.actual_seq_lengths_kv,
+    }
+    check_indices(**{name: value for name, value in indices.items() if value is not None})
+
+
+def check_indexer(call: Call, weights: Tensor) -> None:
+    _check_selection(call)
+    fits = weights.dtype in (call.query.dtype, torch.float32)
+    _require(fits, "weights", weights.dtype, f"{call.query.dtype} or torch.float32")
+    check_size("the head size", call.query.shape[-1], 128)
+    _at_most("the number of heads", call.num_heads, 64)
+
+
+def check_sparse_attention(call: Call, keys: Keys, indices: Tensor, attention_mode: int) -> None:
+    _check_selection(call)
+    check_indices(sparse_indices=indices)
+    check_size("attention_mode", attention_mode, 2)
+    check_size("the head size of key", keys.head_dim, _LATENT_DIM)
+    check_size("the head size of value", keys.value_dim, _LATENT_DIM)
+    check_size("the head size of key_rope", keys.rope.width if keys.rope else 0, _ROPE_DIM)
+    _exclude(call.learnable_sink, "learnable_sink", "sparse_indices")

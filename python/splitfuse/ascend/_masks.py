@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from splitfuse.ascend._fractal import FRACTAL, nd_to_nz_2d, nz_corner
+from splitfuse.ascend._fractal import FRACTAL, nd_to_nz_2d
 from splitfuse.ascend._settings import current
 
 COMPRESSED_SIDE = 2048
@@ -20,6 +21,18 @@ def triangle(side: int, fill: float, dtype: torch.dtype) -> Tensor:
     return torch.full((side, side), fill, dtype=dtype, device="cpu").triu_(1)
 
 
+@cache
+def _hidden_by_triangle(side: int, fractal: bool) -> Tensor:
+    hidden = triangle(side, 1, torch.bool)
+    return (nd_to_nz_2d(hidden) if fractal else hidden).flatten()
+
+
+def is_triangle(mask: Tensor) -> bool:
+    """Whether a mask of the compressed shape is non-zero exactly above the diagonal."""
+    hidden = _hidden_by_triangle(mask.shape[-2], fractal=mask.shape[-1] == FRACTAL)
+    return torch.equal(mask.bool().flatten(), hidden)
+
+
 def require_triangle(
     name: str, mask: Tensor, sides: Sequence[int], *, fractal: bool = False
 ) -> None:
@@ -29,12 +42,10 @@ def require_triangle(
         plain = shape in ([side, side], [1, side, side], [1, 1, side, side])
         if not plain and not (fractal and shape == [1, side // FRACTAL, side, FRACTAL]):
             continue
-        if current.strict:
-            square = mask.reshape(side, side) if plain else nz_corner(mask, side, side)[0]
-            if not torch.equal(square.bool(), triangle(side, 1, torch.bool)):
-                raise ValueError(
-                    f"{name} must be non-zero above the diagonal and zero elsewhere (strict mode)"
-                )
+        if current.strict and not is_triangle(mask):
+            raise ValueError(
+                f"{name} must be non-zero above the diagonal and zero elsewhere (strict mode)"
+            )
         return
     raise ValueError(
         f"{name} has shape {shape}, but must be the compressed mask, a fixed triangle of "

@@ -19,7 +19,7 @@ _QUANTIZED_TYPES = {
 }
 
 
-def _saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
+def saturate(values: Tensor, dtype: torch.dtype) -> Tensor:
     limits = torch.iinfo(dtype)
     exact = values.double() if limits.bits > 16 else values  # float32 cannot hold 2^31 - 1.
     return exact.round().clamp_(limits.min, limits.max).to(dtype)
@@ -151,7 +151,7 @@ def quantize_output(rows: Tensor, scale: Tensor, offset: Tensor | None) -> Tenso
     rows = rows * _per_channel("quant_scale2", scale, *rows.shape[-2:])
     if offset is not None:
         rows += _per_channel("quant_offset2", offset, *rows.shape[-2:])
-    return _saturate(rows, torch.int8)
+    return saturate(rows, torch.int8)
 
 
 def _along_axis(name: str, factor: Tensor, input: Tensor, axis: int) -> Tensor:
@@ -189,4 +189,4 @@ def npu_quantize(
     values = input.float() / scales if div_mode else input.float() * scales
     if zero_points is not None:
         values += _along_axis("zero_points", zero_points, input, axis)
-    return _saturate(values, _QUANTIZED_TYPES[str(dtype)])
+    return saturate(values, _QUANTIZED_TYPES[str(dtype)])

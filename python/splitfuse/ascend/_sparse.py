@@ -27,6 +27,8 @@ class Visibility:
     top_left: bool = False  # A request's first query is at position 0, not before its last keys.
     mask: Tensor | None = None  # True is visible.
     bias: Tensor | None = None
+    selected: Tensor | None = None  # With `selected_block`, as the core takes them.
+    selected_block: int = 1
 
 
 def read_visibility(call: Call, inputs: Inputs) -> Visibility:
@@ -57,7 +59,7 @@ def _single_token(call: Call, inputs: Inputs) -> Visibility:
     if mask is not None and call.sparse_mode in _COMPRESSED_MODES:
         require_triangle("atten_mask", mask, (COMPRESSED_SIDE,))
     elif mask is not None:
-        visibility.mask = _full_mask(mask, inputs)
+        visibility.mask = _full_mask(call, mask, inputs)
     if (
         current.chip == "A2"
         and call.input_layout == "BSH"
@@ -81,9 +83,9 @@ def _masked(call: Call, inputs: Inputs, mask: Tensor) -> Visibility:
     if mode == TREE:
         return Visibility(mask=_tree_mask(mask, inputs))
     if mode == DEFAULT:
-        return Visibility(left, right, top_left=True, mask=_full_mask(mask, inputs))
+        return Visibility(left, right, top_left=True, mask=_full_mask(call, mask, inputs))
     if mode == FULL_MASK:
-        return Visibility(mask=_full_mask(mask, inputs))
+        return Visibility(mask=_full_mask(call, mask, inputs))
     require_triangle("atten_mask", mask, (COMPRESSED_SIDE,))
     if mode == BAND:
         return Visibility(left, right)
@@ -120,10 +122,11 @@ def _by_position(name: str, given: Tensor, scores: Tensor, inputs: Inputs) -> Te
     return torch.stack(shifted)
 
 
-def _full_mask(mask: Tensor, inputs: Inputs) -> Tensor:
+def _full_mask(call: Call, mask: Tensor, inputs: Inputs) -> Tensor:
     hidden = mask
     if mask.dim() == 2:
-        by_request = not inputs.layout.packed and inputs.query.shape[1] == 1
+        one_token = not inputs.layout.packed and inputs.query.shape[1] == 1
+        by_request = one_token and call.has_decode_kernel
         hidden = mask[:, None, None] if by_request else mask[None, None]
     elif mask.dim() == 3:
         hidden = mask[:, None]

@@ -1,20 +1,28 @@
-"""Streams, events and task groups, for operators that finish before they return.
-
-On an NPU a task group records its calls into a graph, and an update gives them new lengths while
-an event holds the replay back. Here a call runs as soon as it is made, so the update is the replay,
-and no length from the capture can survive it.
-"""
+"""Streams and events. A stream runs each task at once, unless an event holds it back."""
 
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import NoReturn
+from dataclasses import dataclass
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from splitfuse.ascend._recorder import Recorder, Task, active_recorder
+
+PAUSED = (
+    "while a replay is paused at an ExternalEvent that nothing has recorded. An NPU would hang: "
+    "update the task groups and record their events first"
+)
+
+_lock = threading.RLock()
+_paused_streams: list["Stream"] = []
 
 
 class Event:
-    """Always complete. It keeps the time of `record` for `elapsed_time`."""
+    """Complete once its stream has reached it. It keeps that time for `elapsed_time`."""
 
     def __init__(
         self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
@@ -22,18 +30,26 @@ class Event:
         if interprocess:
             raise NotImplementedError("Event: interprocess=True is not supported")
         self._recorded_at: float | None = None
+        self._queued_on: Stream | None = None
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self._recorded_at = time.perf_counter()
+        stream = stream or current_stream()
+        if stream.query() or active_recorder():  # A graph is one sequence, and needs no events.
+            self._set()
+        else:
+            self._queued_on = stream
+            stream.submit([self._set])
 
     def wait(self, stream: "Stream | None" = None) -> None:
-        """There is never work to wait for."""
+        if not self.query() and not active_recorder():
+            (stream or current_stream()).submit([_Wait(self)])
 
     def synchronize(self) -> None:
-        """There is never work to wait for."""
+        if not self.query():
+            raise RuntimeError(f"Event.synchronize was called {PAUSED}")
 
     def query(self) -> bool:
-        return True
+        return self._queued_on is None or self._queued_on.query()
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Milliseconds from this event to `end_event`."""
@@ -41,20 +57,59 @@ class Event:
             raise RuntimeError("elapsed_time: both events must have been recorded")
         return (end_event._recorded_at - self._recorded_at) * 1000
 
+    def _set(self) -> None:
+        self._recorded_at, self._queued_on = time.perf_counter(), None
+
+    def _holds_back(self) -> bool:
+        return not self.query()
+
 
 class ExternalEvent(Event):
-    """The event that holds a captured call back until it is updated."""
+    """A flag. A replay pauses at a captured `wait` while it is clear, and `record` sets it."""
+
+    def record(self, stream: "Stream | None" = None) -> None:
+        if recorder := active_recorder():
+            recorder.tasks.append(self._set)
+        else:
+            self._set()
+            _resume_streams()
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        if recorder := active_recorder():
+            recorder.tasks.append(_Wait(self))
 
     def reset(self, stream: "Stream | None" = None) -> None:
+        if recorder := active_recorder():
+            recorder.tasks.append(self._clear)
+        else:
+            self._clear()
+
+    def _clear(self) -> None:
         self._recorded_at = None
+
+    def _holds_back(self) -> bool:
+        return self._recorded_at is None
+
+
+@dataclass(frozen=True)
+class _Wait:
+    event: Event
+
+    def __call__(self) -> None:
+        """Its stream gets here only once the event lets it."""
+
+
+def _is_held_back(task: Task) -> bool:
+    return isinstance(task, _Wait) and task.event._holds_back()
 
 
 class Stream:
-    """Always idle."""
+    """A queue of tasks, which is empty unless a replay is paused."""
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
         self.device = device
         self.priority = priority
+        self.tasks: deque[Task] = deque()
 
     def record_event(self, event: Event | None = None) -> Event:
         event = event or Event()
@@ -62,23 +117,66 @@ class Stream:
         return event
 
     def wait_event(self, event: Event) -> None:
-        """There is never work to wait for."""
+        event.wait(self)
 
     def wait_stream(self, stream: "Stream") -> None:
-        """There is never work to wait for."""
+        if stream is not self:
+            self.wait_event(stream.record_event())
 
     def synchronize(self) -> None:
-        """There is never work to wait for."""
+        _require_idle("Stream.synchronize", [self])
 
     def query(self) -> bool:
-        return True
+        return not self.tasks
+
+    def submit(self, tasks: Iterable[Task]) -> None:
+        with _lock:
+            self.tasks.extend(tasks)
+            if self not in _paused_streams:
+                _paused_streams.append(self)
+            _resume_streams()
+
+    def cancel(self, tasks: Iterable[Task]) -> None:
+        with _lock:
+            cancelled = set(map(id, tasks))
+            kept = [task for task in self.tasks if id(task) not in cancelled]
+            if len(kept) < len(self.tasks):
+                self.tasks.clear()
+                self.submit(kept)
+
+    def _run(self) -> None:
+        try:
+            while self.tasks and not _is_held_back(self.tasks[0]):
+                self.tasks.popleft()()
+        except BaseException:
+            self.tasks.clear()  # They would use the results of the task that failed.
+            raise
 
 
-@dataclass
-class TaskGroup:
-    """The handle of a group: the operators that were called in it, in order."""
+def _resume_streams() -> None:
+    """Runs every stream as far as it can go. One may release another."""
+    with _lock, torch._C.DisableTorchFunction(), _disable_current_modes(), torch.inference_mode():
+        while ready := [s for s in _paused_streams if not (s.tasks and _is_held_back(s.tasks[0]))]:
+            ready[0]._run()
+            _paused_streams[:] = [stream for stream in _paused_streams if stream.tasks]
 
-    operators: list[str] = field(default_factory=list)
+
+def _require_idle(name: str, streams: Iterable[Stream]) -> None:
+    if recorder := active_recorder():
+        recorder.check_read(name)
+    with _lock:
+        if any(stream.tasks for stream in streams):
+            raise RuntimeError(f"{name} was called {PAUSED}")
+
+
+def synchronize(device: object = None) -> None:
+    _require_idle("synchronize", _paused_streams)
+
+
+def drop_paused_work() -> None:
+    with _lock:
+        while _paused_streams:
+            _paused_streams.pop().tasks.clear()
 
 
 _DEFAULT_STREAM = Stream()
@@ -86,8 +184,6 @@ _DEFAULT_STREAM = Stream()
 
 class _ThreadState(threading.local):
     stream = _DEFAULT_STREAM
-    open_group: TaskGroup | None = None
-    updated_group: TaskGroup | None = None
 
 
 _state = _ThreadState()
@@ -115,66 +211,14 @@ def stream(stream: Stream | None) -> Iterator[None]:
         _state.stream = before
 
 
-def note_task(name: str) -> None:
-    """Adds an operator call to the open task group, if there is one."""
-    if _state.open_group is not None:
-        _state.open_group.operators.append(name)
-
-
-def _begin(name: str, updated: TaskGroup | None) -> None:
-    if _state.open_group is not None:
-        _state.open_group = None  # So that one failed step does not fail all later ones.
-        raise RuntimeError(f"{name}: the task group or update before this one was never ended")
-    _state.open_group, _state.updated_group = TaskGroup(), updated
-
-
-def _end(name: str, *, update: bool) -> TaskGroup:
-    group, _state.open_group = _state.open_group, None
-    if group is None or update != (_state.updated_group is not None):
-        raise RuntimeError(f"{name}_end: there was no {name}_begin")
-    return group
-
-
-def graph_task_group_begin(stream: Stream) -> None:
-    _begin("graph_task_group_begin", None)
-
-
-def graph_task_group_end(stream: Stream) -> TaskGroup:
-    return _end("graph_task_group", update=False)
-
-
-def graph_task_update_begin(stream: Stream, handle: TaskGroup) -> None:
-    if not isinstance(handle, TaskGroup):
-        raise RuntimeError("graph_task_update_begin: handle must come from graph_task_group_end")
-    _begin("graph_task_update_begin", handle)
-
-
-def graph_task_update_end(stream: Stream) -> None:
-    update, captured = _end("graph_task_update", update=True), _state.updated_group
-    if captured is not None and update != captured:
-        raise RuntimeError(
-            f"graph_task_update_end: the update called {update.operators}, but must call what "
-            f"the group captured: {captured.operators}"
-        )
-
-
-def _refuse_capture(name: str) -> NoReturn:
-    raise NotImplementedError(
-        f"torch.npu.{name}: whole-model graph capture is not supported. Run the model eagerly; "
-        "task groups and their updates work without a graph"
-    )
-
-
-class NPUGraph:
-    """Exists so that annotations can name it."""
-
-    def __init__(self) -> None:
-        _refuse_capture("NPUGraph")
-
-
-def graph(*args: object, **kwargs: object) -> NoReturn:
-    _refuse_capture("graph")
-
-
-def make_graphed_callables(*args: object, **kwargs: object) -> NoReturn:
-    _refuse_capture("make_graphed_callables")
+@contextmanager
+def queue_behind_paused_work() -> Iterator[None]:
+    """Work for the device joins the current stream's queue."""
+    recorder = Recorder(_state.stream.tasks, PAUSED)
+    with _lock:
+        recorder.start()
+        try:
+            yield
+        finally:
+            recorder.stop()
+            _state.stream.submit([])  # Another thread may have let the stream finish just before.

@@ -9,6 +9,7 @@ import torch
 
 from splitfuse.ascend import install
 from splitfuse.ascend._settings import current
+from splitfuse.ascend._streams import drop_paused_work
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -25,4 +26,5 @@ def torch_npu(request: pytest.FixtureRequest) -> Iterator[ModuleType]:
         before["cann_version"] = torch.version.cann
     marker = request.node.get_closest_marker("ascend")
     yield install(*marker.args, **marker.kwargs) if marker else install(**before)
+    drop_paused_work()  # A replay that one test left paused must not hold up the next.
     install(**before)

@@ -4,6 +4,8 @@ from itertools import accumulate
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
+from torch.utils._pytree import tree_map_only
 
 from oracle import assert_close, assert_lse_close, attend
 
@@ -202,3 +204,42 @@ class Requests:
         if lse is not None and lse.shape != (0,):
             assert lse.dtype == torch.float32
             assert_lse_close(lse, want_lse, self.dtype)
+
+
+def largest_scores(case, sees, bias=lambda request: 0):
+    """Each row's largest visible score in float64, packed as [tokens, heads]. `sees` also takes
+    the request."""
+    rows = []
+    for request, (q, k) in enumerate(zip(case.q, case.k, strict=True)):
+        keys = k.double().repeat_interleave(case.heads // case.kv_heads, dim=1)
+        scores = case.scale * torch.einsum("ihd,jhd->ihj", q.double(), keys) + bias(request)
+        i, j = np.indices((len(q), len(k)))
+        hidden = ~torch.as_tensor(sees(request, i, j, i + len(k) - len(q)))[:, None]
+        rows.append(pad(scores.masked_fill(hidden, -np.inf), (0, 1), value=-np.inf).amax(-1))
+    return torch.cat(rows)
+
+
+def rotate_pairs(x, angles):
+    """Neighbouring channels as complex numbers in float64, turned by `angles`."""
+    return (
+        torch.view_as_complex(x.double().unflatten(-1, (-1, 2)).contiguous()) * (1j * angles).exp()
+    )
+
+
+def in_halves(pairs):
+    return torch.cat([pairs.real, pairs.imag], dim=-1)
+
+
+def cos_and_sin(angles, dtype=torch.float32):
+    """One angle for each pair of channels, as the operators take it: once for each half."""
+    return [torch.cat([part, part], dim=-1).to(dtype) for part in (angles.cos(), angles.sin())]
+
+
+def rms_norm(x, gamma, epsilon):
+    x = x.double()
+    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * gamma.double()
+
+
+def on_device(arguments):
+    """After `install()`: the same arguments, with copies of their tensors on the device."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.npu(), arguments)

@@ -74,6 +74,32 @@ def test_flash_attention_v3_outgrows_its_triangle(side):
     case.check(out, case.expect(causal))
 
 
+@pytest.mark.parametrize("nz", [False, True])
+def test_flash_attention_v3_reads_its_mask(nz):
+    case, v3 = prompts(), ascend._npu_flash_attention_v3
+    mask = torch.zeros((1, 8, 128, 16) if nz else (128, 128), dtype=torch.float16)
+    case.check(flash(case, mask, v3), case.expect())
+    with ascend.settings(strict=True), pytest.raises(RuntimeError, match="above the diagonal"):
+        flash(case, mask, v3)
+    mask.view(-1)[-1] = -torch.inf
+    with pytest.raises(RuntimeError, match="mask must be all zeros, or"):
+        flash(case, mask, v3)
+
+
+@pytest.mark.parametrize("kernel_type", [None, 0, 2])
+def test_unpad_sees_the_whole_request(kernel_type):
+    case = prompts()
+    arguments = case.atb(paged=False, seq_len=int32(case.q_lens))
+    order = "query key value seq_len scale_value num_heads num_kv_heads out"
+    if kernel_type is None:
+        run(ascend._npu_flash_attention_unpad, order, arguments)
+    else:
+        ascend._npu_flash_attention_unpad_v2(**arguments, kernel_type=kernel_type)
+    case.check(arguments["out"], case.expect())
+    with pytest.raises(RuntimeError, match="kernel_type is 1"):
+        ascend._npu_flash_attention_unpad_v2(**arguments, kernel_type=1)
+
+
 @pytest.mark.parametrize("flat", [False, True])
 def test_qlens_is_causal_after_cached_blocks(flat):
     case = Requests([21, 3], [149, 3], block_size=128)

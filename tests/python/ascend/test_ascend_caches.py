@@ -1,5 +1,6 @@
 """Cache writes, scatters, loads and gathers: exact copies, and nothing else touched."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -102,3 +103,44 @@ def test_load_does_not_wrap_a_padding_block_around():
     case = stored()
     with pytest.raises(RuntimeError, match="block_table names block -1"):
         ascend.npu_paged_cache_load(*[case.paged(case.k)] * 2, case.table, int32([1, 1, 1]))
+
+
+def test_scatter_nd_update_on_a_copy():
+    before, rows = torch.randn(3, 4, 8), torch.randn(2, 8)
+    given, expected = before.clone(), before.clone()
+    expected[2, 1] = rows[0]
+    assert torch.equal(
+        ascend.npu_scatter_nd_update(given, int32([[2, 1], [-1, 3]]), rows), expected
+    )
+    assert torch.equal(given, before)
+
+
+HALF, INT8 = torch.float16, torch.int8
+
+
+@pytest.mark.parametrize(
+    ("chip", "key", "value", "block_size", "refusal"),
+    [
+        ("A2", ("ND", INT8, 64), ("ND", INT8, 32), 8, None),
+        ("A2", ("NZ", HALF, 64), ("NZ", HALF, 32), 16, None),
+        ("A2", ("NZ", INT8, 64), ("NZ", HALF, 64), 16, None),
+        ("310P", ("NZ", HALF, 64), ("NZ", HALF, 64), 16, None),
+        ("A2", ("ND", HALF, 64), ("NZ", HALF, 64), 16, "format of value_cache is FRACTAL_NZ"),
+        ("A2", ("NZ", HALF, 64), ("NZ", HALF, 64), 8, "a multiple of 16"),
+        ("A2", ("ND", INT8, 64), ("ND", HALF, 64), 16, "value_cache is torch.float16"),
+        ("A2", ("NZ", INT8, 64), ("NZ", INT8, 64), 16, "value_cache is torch.int8"),
+        ("310P", ("ND", HALF, 64), ("ND", HALF, 64), 16, "format of key_cache is ND"),
+        ("310P", ("NZ", HALF, 64), ("ND", HALF, 64), 16, "format of value_cache is ND"),
+        ("310P", ("NZ", HALF, 64), ("NZ", HALF, 32), 16, "width of value_cache"),
+    ],
+)
+def test_the_caches_that_each_chip_writes(chip, key, value, block_size, refusal):
+    tokens, caches = [], []
+    for form, dtype, dim in (key, value):
+        tokens.append(torch.ones(1, 3, dim, dtype=dtype))
+        cache = torch.zeros(2, block_size, 3, dim, dtype=dtype)
+        caches.append(to_nz(cache) if form == "NZ" else cache)
+    outcome = pytest.raises(RuntimeError, match=refusal) if refusal else nullcontext()
+    with ascend.settings(chip=chip, strict=True), outcome:
+        ascend._npu_reshape_and_cache(*tokens, *caches, int32([5]))
+    assert [cache.sum() for cache in caches] == [0 if refusal else x.numel() for x in tokens]

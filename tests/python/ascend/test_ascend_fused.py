@@ -13,13 +13,14 @@ from ascend_cases import (
     in_form,
     in_layout,
     int32,
+    largest_scores,
     padded,
     poison,
     randn,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from oracle import assert_close, attend
+from oracle import assert_close, assert_lse_close, attend
 from splitfuse import ascend
 
 score = ascend.npu_fused_infer_attention_score
@@ -381,10 +382,89 @@ def test_fusion_attention_scales_its_bias_too(layout):
 def test_packed_fusion_attention(options, sees):
     case = Requests([6, 3], [9, 5])
     options = options | {"actual_seq_qlen": [6, 9], "actual_seq_kvlen": [9, 14]}
-    out, largest, *_ = fusion(case, "TND", softmax_layout="TND", **options)
-    case.check((out, largest[..., :1]), case.expect(sees))
-    heads_first = fusion(case, "TND", **options)[1]
-    assert torch.equal(heads_first[:6].reshape(4, 6, 8), largest[:6].transpose(0, 1))
+    out, largest, total, *_ = fusion(case, "TND", softmax_layout="TND", **options)
+    case.check((out, (largest + total.log())[..., :1]), case.expect(sees))
+    assert_lse_close(largest[..., 0], largest_scores(case, lambda r, *at: sees(*at)), case.dtype)
+    for heads_first, by_token in zip(
+        fusion(case, "TND", **options)[1:3], (largest, total), strict=True
+    ):
+        assert torch.equal(heads_first[:6].reshape(4, 6, 8), by_token[:6].transpose(0, 1))
+
+
+@pytest.mark.parametrize("size", [0, 1, 1000])
+def test_fusion_attention_returns_the_largest_score(size):
+    """Size 0 makes all scores equal, which is the worst case for finding the largest."""
+    case = Requests([40], [700], dtype=torch.float32)
+    case.q[0] *= size
+    pse, sink, mask = size * torch.randn(1, 4, 40, 700), torch.randn(4), torch.rand(40, 700) < 0.3
+    mask[3] = True
+    options = {"pse": pse, "atten_mask": mask}
+    exact = largest_scores(
+        case, lambda *_: ~mask, lambda r: pse[r].transpose(0, 1).double() * case.scale
+    )
+    _, largest, total, *_ = fusion(case, "BSND", **options)
+    assert_lse_close(largest[0, ..., 0].T, exact, case.dtype)
+    assert not total[0, :, 3].any()
+    if size == 0:
+        torch.testing.assert_close(total[0, 0, :, 0], (~mask).sum(1).float(), rtol=2e-5, atol=0)
+    largest = fusion(case, "BSND", sink=sink, **options)[1]
+    assert_lse_close(largest[0, ..., 0].T, exact.maximum(sink), case.dtype)
+
+
+def prompt(case, layout, **options):
+    arguments = case.fused(layout, **options)
+    return ascend.npu_prompt_flash_attention(scale_value=arguments.pop("scale"), **arguments)
+
+
+def top_left(i, j, p):
+    return j <= i
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "sees"),
+    [
+        ("BSH", {}, everything),
+        ("BSND", {"atten_mask": torch.zeros(6, 9).bool()}, top_left),
+        ("BSH", {"atten_mask": COMPRESSED[:6, :9], "sparse_mode": 1}, top_left),
+        ("BNSD", {"atten_mask": COMPRESSED, "sparse_mode": 2}, top_left),
+        ("BNSD_BSND", {"atten_mask": COMPRESSED, "sparse_mode": 3}, causal),
+        ("BSH", {"atten_mask": COMPRESSED, "sparse_mode": 4, "pre_tokens": 2}, band(2, 0)),
+        ("TND", {"atten_mask": COMPRESSED, "sparse_mode": 3}, causal),
+    ],
+)
+@pytest.mark.parametrize("q_lens", [[6, 3], [1, 0]])
+def test_prompt_flash_attention_has_no_rules_for_one_token(layout, options, sees, q_lens):
+    case = Requests(q_lens, [9, 5])
+    case.check(prompt(case, layout, **options), case.expect(sees), layout)
+
+
+@pytest.mark.parametrize("name", ["padding_mask", "deq_scale1", "deq_scale2", "quant_scale1"])
+def test_prompt_flash_attention_refuses_by_name(name):
+    with pytest.raises(RuntimeError, match=f": {name} must be left out"):
+        prompt(Requests([2], [2]), "BSH", **{name: torch.ones(1)})
+
+
+@pytest.mark.parametrize("extras", [{}, {"softmax_lse_flag": True, "quant_scale2": torch.ones(1)}])
+@pytest.mark.parametrize(
+    ("layout", "form"),
+    [("BSH", None), ("BNSD_NBSD", "heads first"), ("TND_NTD", "flat"), ("TND", "nz")],
+)
+def test_inferred_outputs_are_those_of_the_call(layout, form, extras):
+    arguments = Requests([3, 2], [20, 9], value_dim=16).fused(layout, form, **extras)
+    expected = [(x.shape, x.dtype) for x in score(**arguments)]
+    first = ascend._npu_fused_infer_attention_score_infer_output
+    given = {name: x for name, x in arguments.items() if name in first.__signature__.parameters}
+    assert [(x.shape, x.dtype) for x in first(**given)] == expected
+    names = {
+        "num_heads": "num_query_heads",
+        "softmax_lse_flag": "return_softmax_lse",
+        "quant_scale2": "quant_scale_out",
+    }
+    second = ascend._npu_fused_infer_attention_score_v2_infer_output
+    given = {names.get(name, name): x for name, x in given.items()}
+    assert [(x.shape, x.dtype) for x in second(**given)] == expected
+    with pytest.raises(RuntimeError, match="out_dtype must be left out"):
+        second(**given, out_dtype=1)
 
 
 def test_fusion_attention_skips_the_padding_that_a_last_zero_marks():

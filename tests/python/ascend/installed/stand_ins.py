@@ -114,9 +114,8 @@ def test_an_update_must_repeat_the_captured_calls(torch_npu):
 
 
 def test_what_is_out_of_scope_is_refused_by_name(torch_npu):
-    for name in ("NPUGraph", "graph"):
-        with pytest.raises(NotImplementedError, match=f"torch.npu.{name}: whole-model"):
-            getattr(torch.npu, name)()
+    with pytest.raises(NotImplementedError, match="make_graphed_callables is not supported"):
+        torch.npu.make_graphed_callables(torch.relu, [])
     with pytest.raises(NotImplementedError, match="torch_npu.atb.npu_ring_mla is not supported"):
         torch_npu.atb.npu_ring_mla()
-    assert not hasattr(torch_npu, "npu_kv_rmsnorm_rope_cache")
+    assert not hasattr(torch_npu, "npu_mla_prolog")
