@@ -24,6 +24,7 @@ _LEAST_WORK = {torch.float32: 1 << 25, torch.bfloat16: 1 << 21, torch.float16: 1
 # A head of fewer queries or keys takes PyTorch about as long as one of this many.
 _FEW_QUERIES, _FEW_KEYS = 16, 64
 _WIDEST_FAST_HEAD = 256
+_FEW_ROWS, _LANES = 8, 16
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 _falling_back = ContextVar("falling_back", default=False)
@@ -62,8 +63,14 @@ def reason_in_speed(sizes: Sizes, dtype: torch.dtype, is_fused: bool) -> str | N
     work = sizes.requests * sizes.q_heads * pairs * (sizes.head_dim + sizes.value_dim)
     if work < _LEAST_WORK[dtype]:
         reason = "a call too small to gain"
-    elif sizes.q_len <= _FEW_QUERIES or not is_fused:
+    elif not is_fused:
         return None
+    elif sizes.q_len <= _FEW_QUERIES:
+        # Only whole vectors of channels get the kernel for few rows.
+        rows = sizes.q_len * sizes.q_heads // sizes.kv_heads
+        if dtype != torch.float32 or rows > _FEW_ROWS or sizes.value_dim % _LANES == 0:
+            return None
+        reason = "a few float32 queries, on heads that do not fill whole vectors"
     elif sizes.head_dim > _WIDEST_FAST_HEAD:
         reason = "heads of over 256 channels, on which PyTorch is faster"
     elif _HAS_AMX and dtype == torch.bfloat16 and "amx" not in _core.isa():

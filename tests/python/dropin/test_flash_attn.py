@@ -312,13 +312,16 @@ def test_padding_is_removed_and_restored():
 
 @pytest.fixture
 def uninstall():
+    def remove():
+        for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
+            del sys.modules[name]
+
+    remove()
     yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "flash_attn"]:
-        del sys.modules[name]
+    remove()
 
 
 def test_install_makes_the_imports_work(uninstall):
-    assert "flash_attn" not in sys.modules
     fa.install()
     fa.install()
     import flash_attn.bert_padding

@@ -132,7 +132,7 @@ def test_damaged_calls_end_as_in_pytorch(forced):
         name = rng.choice([name for name, each in arguments.items() if torch.is_tensor(each)])
         tensor = arguments[name]
         axis = rng.randrange(tensor.ndim)
-        # PyTorch's fused kernel does not compare V's length with K's, and reads out of bounds.
+        # PyTorch's fused kernel does not compare V's length with K's, so it could overread.
         if name in ("key", "value") and axis == tensor.ndim - 2:
             continue
         arguments |= rng.choice(
@@ -251,6 +251,8 @@ def test_what_cannot_be_served_goes_to_pytorch_with_its_reason(forced, word, use
     [
         ((2, 3, 16, 64), torch.float32, False, "too small"),
         ((1, 1, 256, 512), torch.float32, False, "256 channels"),
+        ((64, 6, 4, 72), torch.float32, False, "whole vectors"),
+        ((64, 6, 4, 80), torch.float32, False, None),
         ((2, 3, 197, 64), torch.bfloat16, True, "AMX"),
         ((2, 3, 197, 64), torch.bfloat16, False, None),
         ((1, 12, 197, 64), torch.float32, True, None),
