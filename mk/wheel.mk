@@ -13,7 +13,7 @@ UNTAGGED_WHEELS := build/untagged-wheels
 wheel: | toolchain $(UV) ## Wheels in dist/, tagged with the oldest manylinux that this machine allows
 	rm -rf $(UNTAGGED_WHEELS) dist/*.whl
 	for python in $(WHEEL_PYTHONS); do \
-		CXX=$${CXX:-c++} PYENV_VERSION=$$python $(UV) build --quiet --wheel --python $$python \
+		CXX=$${CXX:-c++} PYENV_VERSION=$$python $(UV) build --wheel --python $$python \
 			--out-dir $(UNTAGGED_WHEELS) -C build-dir=build/manylinux -C wheel.py-api=cp312 \
 			-C cmake.define.SPLITFUSE_BUNDLE_OPENMP=ON || exit; \
 	done
