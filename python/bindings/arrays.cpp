@@ -54,9 +54,10 @@ Array Array::numbers(const char* name, nb::handle array_or_lists) {
   return array_or(numbers_from_lists, name, array_or_lists);
 }
 
-Array Array::empty(Framework framework, DType dtype, std::span<const int64_t> shape) {
-  const nb::object array = allocate(framework, dtype, shape);
-  return {array, framework, memory_of_new(array, framework, dtype, shape)};
+Array Array::empty(Framework framework, DType dtype, std::span<const int64_t> shape,
+                   Device device) {
+  const nb::object array = allocate(framework, dtype, shape, device);
+  return {array, framework, memory_of_new(array, framework, dtype, shape, device)};
 }
 
 Results::Results(const Array& like, int64_t width, nb::handle given_out, nb::handle given_lse,
@@ -68,13 +69,14 @@ Results::Results(const Array& like, int64_t width, nb::handle given_out, nb::han
 
   const DType dtype = out_dtype.is_none() ? model.dtype : to_dtype("out_dtype", out_dtype);
   if (!out) {
-    out = Array::empty(like.framework(), dtype, shape);
+    out = Array::empty(like.framework(), dtype, shape, like.device());
   } else if (!out_dtype.is_none() && out.view().dtype != dtype) {
     fail<TypeError>("out_dtype is {}, but must be left out or be the type of out, {}",
                     to_string(dtype), to_string(out.view().dtype));
   }
   if (!lse && wants_lse) {
-    lse = Array::empty(like.framework(), DType::kFloat32, shape.first(shape.size() - 1));
+    lse = Array::empty(like.framework(), DType::kFloat32, shape.first(shape.size() - 1),
+                       like.device());
   }
 }
 

@@ -32,13 +32,15 @@ class Array {
   static Array numbers(const char* name, nb::handle array_or_lists);
 
   /// A new, uninitialised array.
-  static Array empty(Framework framework, DType dtype, std::span<const int64_t> shape);
+  static Array empty(Framework framework, DType dtype, std::span<const int64_t> shape,
+                     Device device = {});
 
   explicit operator bool() const { return static_cast<bool>(memory_.view); }
   [[nodiscard]] ConstView view() const { return memory_.view; }
   /// Only for an array that is `writable`, as those from `output` and `empty` are.
   [[nodiscard]] const View& writable_view() const { return memory_.view; }
   [[nodiscard]] bool writable() const { return memory_.writable; }
+  [[nodiscard]] Device device() const { return memory_.view.device; }
   [[nodiscard]] Framework framework() const { return framework_; }
   /// None for an absent array.
   [[nodiscard]] const nb::object& object() const { return object_; }
@@ -54,8 +56,8 @@ class Array {
 
 /// The output and LSE of an operation: the caller's arrays, or else new ones.
 struct Results {
-  /// New arrays have the kind and leading axes of `like`, and by default its type. `out` has
-  /// `width` channels. The LSE stays absent unless it is given or `wants_lse`.
+  /// New arrays have the kind, device and leading axes of `like`, and by default its type. `out`
+  /// has `width` channels. The LSE stays absent unless it is given or `wants_lse`.
   Results(const Array& like, int64_t width, nb::handle given_out, nb::handle given_lse,
           nb::handle out_dtype, bool wants_lse);
 

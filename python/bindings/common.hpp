@@ -63,6 +63,7 @@ using SameArray = Annotated<"splitfuse._types.ArrayT">;
 using IndicesArg = Annotated<"splitfuse._types.Indices">;
 using TableArg = Annotated<"splitfuse._types.Table">;
 using NumbersArg = Annotated<"splitfuse._types.Numbers">;
+using DeviceArg = Annotated<"splitfuse._types.Device">;
 using DTypeArg = Annotated<"splitfuse._types.DType">;
 
 }  // namespace splitfuse::python

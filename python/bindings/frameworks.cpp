@@ -156,9 +156,25 @@ DType torch_dtype(const char* name, nb::handle tensor, nb::dlpack::dtype dtype) 
   refuse_dtype(name, tensor.attr("dtype"));
 }
 
+[[noreturn]] void refuse_device(const char* name, nb::handle tensor) {
+  fail<TypeError>("{} is on {}, but must be on the CPU{}", name, nb::getattr(tensor, "device"),
+                  has_cuda() ? " or an NVIDIA GPU" : ": splitfuse was built without CUDA");
+}
+
+/// PyTorch calls AMD's GPUs "cuda" too, but DLPack does not.
+Device device_in(const char* name, nb::handle tensor, nb::dlpack::device exported) {
+  if (exported.device_type == nb::device::cuda::value) return Device::cuda(exported.device_id);
+  if (exported.device_type != nb::device::cpu::value &&
+      exported.device_type != nb::device::cuda_host::value) {
+    refuse_device(name, tensor);
+  }
+  return {};
+}
+
 void require_plain_tensor(const char* name, nb::handle tensor) {
-  if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
-    fail<TypeError>("{} is on {}, but must be on the CPU", name, nb::getattr(tensor, "device"));
+  if (!nb::cast<bool>(tensor.attr("is_cpu")) &&
+      !(has_cuda() && nb::cast<bool>(tensor.attr("is_cuda")))) {
+    refuse_device(name, tensor);
   }
   if (nb::cast<bool>(tensor.attr("is_neg")())) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
@@ -197,10 +213,18 @@ View torch_view(const char* name, nb::handle tensor) {
   require_rank(name, exported.ndim);
   View view(static_cast<std::byte*>(exported.data) + exported.byte_offset,
             torch_dtype(name, tensor, exported.dtype), {});
+  view.device = device_in(name, tensor, exported.device);
   view.rank = exported.ndim;
   std::copy_n(exported.shape, view.rank, view.shape.begin());
   std::copy_n(exported.strides, view.rank, view.strides.begin());
   return view;
+}
+
+/// `torch.cuda`, or None while PyTorch has not started CUDA, and so has chosen no GPU or stream.
+nb::object started_cuda() {
+  if (torch() == nullptr) return nb::none();
+  nb::object cuda = torch()->module.attr("cuda");
+  return nb::cast<bool>(cuda.attr("is_initialized")()) ? cuda : nb::none();
 }
 
 nb::object numpy_bfloat16() {
@@ -232,7 +256,8 @@ Memory memory_of(const char* name, nb::handle array, Framework framework) {
   return {view, true};
 }
 
-nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape) {
+nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape,
+                    Device device) {
   nb::list sizes;
   for (const int64_t size : shape) sizes.append(size);
   const auto index = static_cast<size_t>(dtype);
@@ -242,7 +267,9 @@ nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> s
     std::array<PyObject*, View::kMaxRank + 2> arguments{};
     for (size_t axis = 0; axis < shape.size(); ++axis) arguments.at(axis) = sizes[axis].ptr();
     arguments.at(shape.size()) = library.dtypes[index].ptr();
-    arguments.at(shape.size() + 1) = library.cpu.ptr();
+    const nb::object place = device.is_cpu() ? nb::borrow(library.cpu)
+                                             : library.module.attr("device")("cuda", device.index);
+    arguments.at(shape.size() + 1) = place.ptr();
     PyObject* tensor = PyObject_Vectorcall(library.empty.ptr(), arguments.data(), shape.size(),
                                            library.empty_keywords.ptr());
     if (tensor == nullptr) throw nb::python_error();
@@ -253,13 +280,14 @@ nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> s
 }
 
 Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
-                     std::span<const int64_t> shape) {
+                     std::span<const int64_t> shape, Device device) {
   // Under a dispatch mode, PyTorch may return a subclass with no memory of its own.
   if (framework != Framework::kTorch || !array.type().is(torch()->array_type)) {
     return memory_of("the result", array, framework);
   }
   View view(PyLong_AsVoidPtr(array.attr("data_ptr")().ptr()), dtype, {});
   if (view.data == nullptr) return memory_of("the result", array, framework);
+  view.device = device;
   view.rank = static_cast<int>(shape.size());
   int64_t stride = 1;
   for (int axis = view.rank - 1; axis >= 0; stride *= shape[axis--]) {
@@ -288,6 +316,27 @@ DType to_dtype(const char* name, nb::handle dtype) {
   }
   fail<TypeError>("{} is {!r}, but must be float32, bfloat16, float16 or, for a cache, int8", name,
                   dtype);
+}
+
+Device to_device(nb::handle device) {
+  const Library* library = torch();
+  if (!nb::isinstance<nb::str>(device) &&
+      (library == nullptr || !device.type().is(library->cpu.type()))) {
+    fail<TypeError>("device is {!r}, but must be a name or a torch.device", device);
+  }
+  const nb::str text(device);
+  const std::string_view name = text.c_str();
+  if (name != "cuda") return parse_device(name);
+  const nb::object cuda = started_cuda();
+  return Device::cuda(cuda.is_none() ? 0 : nb::cast<int>(cuda.attr("current_device")()));
+}
+
+OnCurrentStream::OnCurrentStream(Device device) {
+  if (device.is_cpu()) return;
+  const nb::object cuda = started_cuda();
+  if (cuda.is_none()) return;
+  const nb::object stream = cuda.attr("current_stream")(device.index);
+  scope_.emplace(reinterpret_cast<void*>(nb::cast<uintptr_t>(stream.attr("cuda_stream"))));
 }
 
 Anchor::Anchor(const char* name, nb::handle array, Framework framework)

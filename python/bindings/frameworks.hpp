@@ -8,6 +8,7 @@
 #include <span>
 
 #include "common.hpp"
+#include "splitfuse/cuda.hpp"
 #include "splitfuse/view.hpp"
 
 namespace splitfuse::python {
@@ -28,14 +29,28 @@ struct Memory {
 Memory memory_of(const char* name, nb::handle array, Framework framework);
 
 /// A new, uninitialised, row-major array.
-nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape);
+nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape,
+                    Device device = {});
 
 /// `memory_of` for what `allocate` has just returned, which needs few of its checks.
 Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
-                     std::span<const int64_t> shape);
+                     std::span<const int64_t> shape, Device device);
 
 /// A name, or a dtype of either framework.
 DType to_dtype(const char* name, nb::handle dtype);
+
+/// A name or a `torch.device`. Without an index, "cuda" is PyTorch's current GPU.
+Device to_device(nb::handle device);
+
+/// Until the end of the scope, work on a GPU goes to PyTorch's current stream there. Make it with
+/// the GIL held.
+class OnCurrentStream {
+ public:
+  explicit OnCurrentStream(Device device);
+
+ private:
+  std::optional<ScopedStream> scope_;
+};
 
 /// Holds on to an array's memory between calls, which a reference to the array does not: a tensor
 /// can drop its storage, and both kinds can be resized in place.

@@ -85,8 +85,11 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                int64_t head_dim, const DTypeArg& dtype, std::optional<int64_t> value_dim,
                bool values_in_keys, const NumbersArg& key_scale, const NumbersArg& value_scale,
                const NumbersArg& key_offset, const NumbersArg& value_offset,
-               const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center,
-               bool sketch) {
+               const DTypeArg& value_dtype, bool rotate, const NumbersArg& key_center, bool sketch,
+               const DeviceArg& device) {
+  const Device place = to_device(device);
+  if (!place.is_cpu() && has_cuda()) nb::module_::import_("torch");  // For what `read` returns.
+  const OnCurrentStream stream(place);
   const Array center = Array::numbers("key_center", key_center);
   const QuantizationArrays key_arrays = of_keys(key_scale, key_offset);
   const QuantizationArrays value_arrays = of_values(value_scale, value_offset);
@@ -99,7 +102,9 @@ void construct(PyCache* self, int64_t num_pages, int64_t page_size, int64_t num_
                        .value_dtype = to_format("value_dtype", value_dtype),
                        .rotate = rotate,
                        .key_center = center.view(),
-                       .sketch = sketch}));
+                       .sketch = sketch,
+                       .device = place}),
+              {}, place.is_cpu() ? Framework::kNumPy : Framework::kTorch);
 }
 
 PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layout,
@@ -133,6 +138,7 @@ PyCache wrap(const ArrayArg& keys, const ArrayArg& values, std::string_view layo
   if (key_arrays.is_dynamic()) share("key_scale", key_scale);
   if (value_arrays.is_dynamic()) share("value_scale", value_scale);
 
+  const OnCurrentStream stream(key_array.device());  // For the self-check.
   KVCache cache = KVCache::wrap(key_array.writable_view(), value_array.writable_view(),
                                 {.layout = to_layout(layout),
                                  .key_rope = rope_array.view(),
@@ -155,6 +161,7 @@ void write(PyCache& self, const ArrayArg& k, const ArrayArg& v, const IndicesArg
   const Array targets = Array::indices("slots", slots);
   const Array rope = Array::input("k_rope", k_rope);
   KVCache& cache = self.written();
+  const OnCurrentStream stream(cache.device());
   const WithoutGil unlocked;
   cache.write(keys.view(), values.view(), targets.view(), rope.view());
 }
@@ -168,12 +175,14 @@ nb::typed<nb::tuple, ArrayArg, ArrayArg> read(PyCache& self, const IndicesArg& s
   const CacheGeometry& geometry = self.geometry();
   const auto rows_of = [&, type = to_dtype("dtype", dtype)](int64_t width) {
     return Array::empty(framework, type,
-                        std::array{sources.view().shape[0], geometry.num_kv_heads, width});
+                        std::array{sources.view().shape[0], geometry.num_kv_heads, width},
+                        self.device());
   };
   const Array keys = rows_of(geometry.head_dim);
   const Array values = rows_of(geometry.value_dim);
   const KVCache& cache = self.checked();
   {
+    const OnCurrentStream stream(cache.device());
     const WithoutGil unlocked;
     cache.read(sources.view(), keys.writable_view(), values.writable_view());
   }
@@ -186,6 +195,7 @@ void copy(PyCache& self, const IndicesArg& sources, const IndicesArg& targets) {
   const Array from = Array::indices("sources", sources);
   const Array to = Array::indices("targets", targets);
   KVCache& cache = self.written();
+  const OnCurrentStream stream(cache.device());
   const WithoutGil unlocked;
   (cache.*kCopy)(from.view(), to.view());
 }
@@ -278,7 +288,7 @@ void bind_kv_cache(nb::module_& module) {
            "dtype"_a, nb::kw_only(), "value_dim"_a = nb::none(), "values_in_keys"_a = false,
            "key_scale"_a = nb::none(), "value_scale"_a = nb::none(), "key_offset"_a = nb::none(),
            "value_offset"_a = nb::none(), "value_dtype"_a = nb::none(), "rotate"_a = false,
-           "key_center"_a = nb::none(), "sketch"_a = false,
+           "key_center"_a = nb::none(), "sketch"_a = false, "device"_a = "cpu",
            "Allocates zeroed pages of float32, bfloat16, float16, int8, int4, "
            "float8_e4m3fn,\nfloat8_e5m2, q8_0 or q4_0.\n\n"
            "Without static scales, an int8 cache keeps a scale per token and head.\n"
@@ -314,6 +324,8 @@ void bind_kv_cache(nb::module_& module) {
       .def_prop_ro("head_dim", &size<&CacheGeometry::head_dim>)
       .def_prop_ro("value_dim", &size<&CacheGeometry::value_dim>)
       .def_prop_ro("geometry", &PyCache::geometry, nb::rv_policy::copy)
+      .def_prop_ro("device",
+                   [](const PyCache& self) { return nb::str(to_string(self.device()).c_str()); })
       .def_prop_ro("dtype", [](const PyCache& self) { return self.dtype(); })
       .def_prop_ro("value_dtype", &PyCache::value_dtype)
       .def_prop_ro("rotate", [](PyCache& self) { return self.checked().is_rotated(); })
@@ -324,7 +336,10 @@ void bind_kv_cache(nb::module_& module) {
       .def("__getstate__", &state_of_cache)
       .def("__setstate__", &restore_cache, "state"_a)
       .def("__repr__", [](const PyCache& self) {
-        return nb::str("KVCache({}, dtype={!r})").format(describe(self.geometry()), self.dtype());
+        const char* pattern = self.device().is_cpu() ? "KVCache({}, dtype={!r})"
+                                                     : "KVCache({}, dtype={!r}, device={!r})";
+        return nb::str(pattern).format(describe(self.geometry()), self.dtype(),
+                                       to_string(self.device()).c_str());
       });
 }
 

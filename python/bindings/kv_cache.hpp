@@ -28,10 +28,11 @@ class PyCache {
   }
 
   [[nodiscard]] const CacheGeometry& geometry() const { return cache_.geometry(); }
+  [[nodiscard]] Device device() const { return cache_.device(); }
   [[nodiscard]] std::string_view dtype() const { return cache_.key_format(); }
   [[nodiscard]] std::string_view value_dtype() const { return cache_.value_format(); }
   [[nodiscard]] int64_t num_bytes() const { return cache_.num_bytes(); }
-  /// That of the wrapped keys, or else NumPy.
+  /// That of the wrapped keys. Of its own pages: NumPy on the CPU, and PyTorch on a GPU.
   [[nodiscard]] Framework framework() const { return framework_; }
 
  private:

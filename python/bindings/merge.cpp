@@ -38,6 +38,7 @@ nb::typed<nb::tuple, SameArray, SameArray> merge_parts(const PartsArg& outs, con
   const Results results(out_parts.arrays.front(), first.shape[first.rank - 1], out, lse, out_dtype,
                         true);
   {
+    const OnCurrentStream stream(first.device);
     const WithoutGil unlocked;
     merge(out_parts.views, lse_parts.views, results.out.writable_view(),
           results.lse.writable_view());

@@ -44,6 +44,7 @@ struct RunKeywords {
   nb::object run(const Array& q, int64_t value_dim, const Attend& attend) const {
     const Results results(q, value_dim, out, lse, out_dtype, return_lse);
     {
+      const OnCurrentStream stream(q.device());
       const WithoutGil unlocked;
       attend(results.out.writable_view(), options(results.lse.writable_view()));
     }

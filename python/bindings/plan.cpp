@@ -18,10 +18,22 @@ CacheGeometry geometry_of(nb::handle cache) {
                   nb::inst_name(cache));
 }
 
+/// A cache's own must be the one that is given, if any is.
+Device device_for(nb::handle cache, nb::handle given) {
+  if (!nb::isinstance<PyCache>(cache)) return given.is_none() ? Device() : to_device(given);
+  const Device device = nb::cast<const PyCache&>(cache).device();
+  if (!given.is_none() && to_device(given) != device) {
+    fail<TypeError>("device is {}, but must be left out or be that of the cache, {}", given,
+                    to_string(device).c_str());
+  }
+  return device;
+}
+
 void construct(Plan* self, const PyBatch& batch, const CacheArg& cache, int64_t num_q_heads,
                const CausalArg& causal, const WindowArg& window, bool separate_new_kv,
                bool share_prefixes, std::optional<int64_t> max_requests,
-               std::optional<int64_t> max_tokens, std::optional<int64_t> max_kv_len) {
+               std::optional<int64_t> max_tokens, std::optional<int64_t> max_kv_len,
+               const DeviceArg& device) {
   const CausalFlags flags(causal);
   const PlanOptions options{.causal = flags.view(),
                             .window = to_window(window),
@@ -29,9 +41,11 @@ void construct(Plan* self, const PyBatch& batch, const CacheArg& cache, int64_t 
                             .share_prefixes = share_prefixes,
                             .max_requests = max_requests,
                             .max_tokens = max_tokens,
-                            .max_kv_len = max_kv_len};
+                            .max_kv_len = max_kv_len,
+                            .device = device_for(cache, device)};
   const CacheGeometry geometry = geometry_of(cache);
   const Batch requests = batch.view();
+  const OnCurrentStream stream(*options.device);
   const WithoutGil unlocked;
   new (self) Plan(requests, geometry, num_q_heads, options);
 }
@@ -40,6 +54,7 @@ void update(Plan& self, const PyBatch& batch, const CausalArg& causal) {
   std::optional<CausalFlags> flags;
   if (!causal.is_none()) flags.emplace(causal);
   const Batch requests = batch.view();
+  const OnCurrentStream stream(self.device());
   const WithoutGil unlocked;
   flags ? self.update(requests, flags->view()) : self.update(requests);
 }
@@ -85,12 +100,15 @@ void bind_plan(nb::module_& module) {
   plan.def("__init__", &construct, "batch"_a, "cache"_a, "num_q_heads"_a, nb::kw_only(),
            "causal"_a = true, "window"_a = nb::none(), "separate_new_kv"_a = false,
            "share_prefixes"_a = false, "max_requests"_a = nb::none(), "max_tokens"_a = nb::none(),
-           "max_kv_len"_a = nb::none(),
-           "Checks the batch and copies what it needs. `cache` gives only the geometry.\n\n"
+           "max_kv_len"_a = nb::none(), "device"_a = nb::none(),
+           "Checks the batch and copies what it needs. `cache` gives only the geometry and "
+           "device.\n\n"
            "`causal` is one bool or one per request. `window` is a count of keys, the query's "
            "own\nincluded, or an inclusive band (left, right) with None for an open side.")
       .def("update", &update, "batch"_a, nb::kw_only(), "causal"_a = nb::none(),
            "Plans the next step in place. If it raises, the plan is as it was.")
+      .def_prop_ro("device",
+                   [](const Plan& self) { return nb::str(to_string(self.device()).c_str()); })
       .def_prop_ro("num_requests", &query<&Plan::num_requests>)
       .def_prop_ro("num_tokens", &query<&Plan::num_tokens>)
       .def("work_costs", &query<&Plan::work_costs>,

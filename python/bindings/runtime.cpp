@@ -9,6 +9,7 @@
 #include "core/cpu_quota.hpp"
 #include "core/stats.hpp"
 #include "core/tasks.hpp"
+#include "splitfuse/cuda.hpp"
 #include "splitfuse/stats.hpp"
 
 namespace splitfuse::python {
@@ -47,6 +48,7 @@ void bind_runtime(nb::module_& module) {
       "isa", &isa,
       "The instruction set in use: the fastest, unless `set_isa` or SPLITFUSE_ISA names one.");
   module.def("set_isa", &set_isa, "name"_a, "Uses one of `supported_isas()` from now on.");
+  module.def("has_cuda", &has_cuda, "Whether this build has the CUDA back end. It starts nothing.");
   module.def("stats", &stats_by_kernel,
              "What each attention kernel has done in this process, by the kernel's name.");
   module.def("reset_stats", &reset_stats, "Starts `stats()` from zero.");

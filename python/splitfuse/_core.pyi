@@ -10,7 +10,7 @@ import numpy
 import numpy.typing
 from numpy.typing import NDArray
 
-from splitfuse._types import Array, ArrayT, Causal, DType, Indices, KernelStats, Numbers, Path, Table, Window
+from splitfuse._types import Array, ArrayT, Causal, DType, Device, Indices, KernelStats, Numbers, Path, Table, Window
 
 
 def set_num_threads(count: int) -> None:
@@ -31,6 +31,9 @@ def isa() -> str:
 
 def set_isa(name: str) -> None:
     """Uses one of `supported_isas()` from now on."""
+
+def has_cuda() -> bool:
+    """Whether this build has the CUDA back end. It starts nothing."""
 
 def stats() -> dict[str, KernelStats]:
     """
@@ -211,7 +214,7 @@ class KVCache:
     Slot s is row s % page_size of page s // page_size.
     """
 
-    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None, sketch: bool = False) -> None:
+    def __init__(self, num_pages: int, page_size: int, num_kv_heads: int, head_dim: int, dtype: DType, *, value_dim: int | None = None, values_in_keys: bool = False, key_scale: Numbers | None = None, value_scale: Numbers | None = None, key_offset: Numbers | None = None, value_offset: Numbers | None = None, value_dtype: DType | None = None, rotate: bool = False, key_center: Numbers | None = None, sketch: bool = False, device: Device = 'cpu') -> None:
         """
         Allocates zeroed pages of float32, bfloat16, float16, int8, int4, float8_e4m3fn,
         float8_e5m2, q8_0 or q4_0.
@@ -279,6 +282,9 @@ class KVCache:
     def geometry(self) -> CacheGeometry: ...
 
     @property
+    def device(self) -> str: ...
+
+    @property
     def dtype(self) -> str: ...
 
     @property
@@ -317,9 +323,9 @@ def load_tensors(path: Path, content: str, version: int) -> tuple[dict[str, str]
 class Plan:
     """The work of one step, divided once and run for every layer."""
 
-    def __init__(self, batch: Batch, cache: KVCache | CacheGeometry, num_q_heads: int, *, causal: Causal = True, window: Window | None = None, separate_new_kv: bool = False, share_prefixes: bool = False, max_requests: int | None = None, max_tokens: int | None = None, max_kv_len: int | None = None) -> None:
+    def __init__(self, batch: Batch, cache: KVCache | CacheGeometry, num_q_heads: int, *, causal: Causal = True, window: Window | None = None, separate_new_kv: bool = False, share_prefixes: bool = False, max_requests: int | None = None, max_tokens: int | None = None, max_kv_len: int | None = None, device: Device | None = None) -> None:
         """
-        Checks the batch and copies what it needs. `cache` gives only the geometry.
+        Checks the batch and copies what it needs. `cache` gives only the geometry and device.
 
         `causal` is one bool or one per request. `window` is a count of keys, the query's own
         included, or an inclusive band (left, right) with None for an open side.
@@ -327,6 +333,9 @@ class Plan:
 
     def update(self, batch: Batch, *, causal: Causal | None = None) -> None:
         """Plans the next step in place. If it raises, the plan is as it was."""
+
+    @property
+    def device(self) -> str: ...
 
     @property
     def num_requests(self) -> int: ...

@@ -16,6 +16,7 @@ Indices: TypeAlias = "Array | Sequence[int]"
 Table: TypeAlias = "Array | Sequence[Indices]"
 Numbers: TypeAlias = "Array | float | Sequence[float] | Sequence[Sequence[float]]"
 DType: TypeAlias = "str | torch.dtype | np.dtype[Any] | type[np.generic]"
+Device: TypeAlias = "str | torch.device"
 Causal: TypeAlias = "bool | Array | Sequence[bool]"
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Window: TypeAlias = int | tuple[int | None, int | None]
