@@ -46,6 +46,11 @@ class Layout(Enum):
     NHD = "NHD"
 
 
+class Device(Enum):
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
 def _size(text: str) -> Any:
     return Option(min=1, help=text, rich_help_panel=_SHAPE)
 
@@ -63,6 +68,9 @@ def bench(
         bool, Option("--list", help="Show the workloads and their targets, and run nothing.")
     ] = False,
     sweep: Annotated[list[Sweep] | None, Option(help="Run a sweep; may be repeated.")] = None,
+    device: Annotated[
+        Device, Option(help="With cuda, the peers are cudnn, flash and flex.")
+    ] = Device.CPU,
     ranks: Annotated[
         int | None,
         Option(min=2, max=256, help="Time this many ranks of one thread against one rank."),
@@ -156,6 +164,27 @@ def bench(
     }
     shape = {name: value for name, value in given.items() if value is not None}
     _check_outputs(json, chart)
+    if device is Device.CUDA:
+        cpu_only = (
+            list_workloads,
+            sweep,
+            ranks,
+            model,
+            formats,
+            tokens,
+            threads,
+            seed,
+            chart,
+            load,
+        )
+        if any(cpu_only) or details:
+            raise ValueError(
+                "--device cuda takes only workloads, shapes, --peers, --rounds, --rotate, --json "
+                "and --markdown"
+            )
+        method = (peers, rounds, rotate << 20)
+        _bench_cuda(names or [], requests, shape, method, json, markdown=markdown)
+        return
     kind = next((name for name in names or [] if name in _CACHE_REPORTS), None)
     if formats is not None and kind != FORMATS_WORKLOAD:
         raise ValueError("--formats applies only to `bench formats`")
@@ -234,6 +263,33 @@ def bench(
     finally:
         if session.report.results:
             _show(session.report, json, chart, markdown=markdown, details=details)
+
+
+def _bench_cuda(
+    names: list[str],
+    requests: str | None,
+    shape: dict[str, Any],
+    method: tuple[str, int | None, int],
+    json: Path | None,
+    *,
+    markdown: bool,
+) -> None:
+    require("bench", "torch")
+    from splitfuse.bench import cuda
+
+    if MODEL in names:
+        raise ValueError(f"{MODEL} is not supported on CUDA")
+    names = names or ([] if requests else list(cuda.DEFAULT_WORKLOADS))
+    peers, rounds, rotation = method
+    run = cuda.measure(
+        _choose(names, [], requests, None, shape, 0),
+        None if peers == "all" else [] if peers == "none" else peers.split(","),
+        rounds,
+        rotation,
+    )
+    if json:
+        run.save(json)
+    _print(cuda.describe(run), markdown=markdown)
 
 
 def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, markdown: bool) -> None:
