@@ -1,7 +1,8 @@
 """Times a paged TND call through `splitfuse.ascend.install()` beside the native call.
 
-Both read the same tokens-first cache. The native call finds its cache and batch ready made; the
-operator builds them from its arguments every time. Run: python benchmarks/ascend_overhead.py
+Both read the same tokens-first cache of device tensors. The native call finds its cache and batch
+ready made; the operator builds them from its arguments every time.
+Run: python benchmarks/ascend_overhead.py
 """
 
 import statistics
@@ -30,16 +31,16 @@ def compare(name: str, case: Case) -> None:
     q_lens, kv_lens = map(list, zip(*case.requests, strict=True))
     counts = [-(-length // case.page_size) for length in kv_lens]
     pages = torch.randperm(sum(counts), dtype=torch.int32).split(counts)
-    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+    table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True).npu()
     shape = (2, sum(counts), case.page_size, case.kv_heads, case.head_dim)
-    keys, values = torch.empty(shape, dtype=torch.bfloat16).uniform_(-1, 1)
-    query = torch.randn(sum(q_lens), case.q_heads, case.head_dim).bfloat16()
+    keys, values = torch.empty(shape, dtype=torch.bfloat16, device="npu").uniform_(-1, 1)
+    query = torch.randn(sum(q_lens), case.q_heads, case.head_dim).bfloat16().npu()
 
     cache, batch = sf.KVCache.wrap(keys, values, "NHD"), sf.Batch(q_lens, kv_lens, table)
     arguments = {
         "key": keys.flatten(2),
         "value": values.flatten(2),
-        "atten_mask": ascend.AttentionMaskBuilder().get_splitfuse_attn_mask(),
+        "atten_mask": ascend.AttentionMaskBuilder().get_splitfuse_attn_mask().npu(),
         "block_table": table,
         "block_size": case.page_size,
         "input_layout": "TND",

@@ -252,15 +252,26 @@ def npu_paged_cache_load(
 
 
 @npu_paged_cache_load.allocates
-def _require_outputs(
-    key: Tensor | None, value: Tensor | None, **others: object
+def _allocate_loaded(
+    key_cache: Tensor,
+    value_cache: Tensor,
+    context_lens: Tensor,
+    cumsum: bool,
+    key: Tensor | None,
+    value: Tensor | None,
+    **others: object,
 ) -> tuple[Tensor, Tensor]:
-    if key is None or value is None:
-        raise ValueError(
-            "key and value must be given in a graph, since their sizes follow from the values of "
-            "context_lens"
-        )
-    return key, value
+    if key is not None and value is not None:
+        return key, value
+    count: Any = (context_lens[-1] if cumsum else context_lens.sum()).item()
+
+    def tokens(name: str, cache: Tensor, given: Tensor | None) -> Tensor:
+        if given is not None:
+            return given
+        source = _source_blocks(name, cache, None)
+        return cache.new_empty(count, *([source.width] if source.fractal else cache.shape[2:]))
+
+    return tokens("key_cache", key_cache, key), tokens("value_cache", value_cache, value)
 
 
 @operator(

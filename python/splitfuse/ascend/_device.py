@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.overrides import _get_current_function_mode_stack
 from torch.utils import backend_registration
 
 from splitfuse.ascend import _graphs, _memory, _streams
@@ -84,7 +85,11 @@ def _run_device_kernel(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the CPU kernel of any operator that has none."""
     if not has_device_kernel(operator):
         raise NotImplementedError(f"{operator} has a kernel for neither the CPU nor the NPU")
-    return operator.redispatch(torch._C.DispatchKeySet(DispatchKey.PrivateUse1), *args, **kwargs)
+    # Compiled code runs without the hook, but the kernel may name the device.
+    has_hook = any(isinstance(mode, NpuOnCpu) for mode in _get_current_function_mode_stack())
+    keys = torch._C.DispatchKeySet(DispatchKey.PrivateUse1)
+    with torch._C._EnableTorchFunction(), nullcontext() if has_hook else NpuOnCpu():
+        return operator.redispatch(keys, *args, **kwargs)
 
 
 def _to_npu(self: Any, device: object = None, non_blocking: bool = False) -> Any:

@@ -54,7 +54,7 @@ def _redirect(
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     place = 0 if func is _PARSE_TO else 1 if func is Tensor.to else len(args)
-    if place < len(args) and not isinstance(args[place], Tensor | torch.dtype):
+    if place < len(args) and isinstance(args[place], torch.device | str | int):
         if _is_npu(args[place]):
             return (*args[:place], "cpu", *args[place + 1 :]), kwargs, True
         return args, kwargs, False
@@ -93,7 +93,7 @@ class NpuOnCpu(TorchFunctionMode):
         args, kwargs, to_device = _redirect(func, args, kwargs or {})
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        if func is _PARSE_TO and to_device:
+        if func is _PARSE_TO and (to_device or any(map(is_on_device, tensors_in(args)))):
             return REPORTED_DEVICE, *func(*args, **kwargs)[1:]
         return self._place(func, types, args, kwargs, to_device)
 

@@ -112,6 +112,9 @@ def _rehearse(operator: OpOverload, args: Any, kwargs: Any, device: str) -> Any:
 
 
 def _allocate_results(operator: OpOverload, args: Any, kwargs: Any) -> Any:
+    # On the CPU its spare results are empty, which the kernel that only finds shapes does not know.
+    if operator is torch.ops.aten.native_batch_norm.default:
+        return _rehearse(operator, args, kwargs, "cpu")
     try:
         return _rehearse(operator, args, kwargs, "meta")
     except RuntimeError as error:

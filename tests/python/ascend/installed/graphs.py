@@ -25,7 +25,7 @@ def capture(function):
 @pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
 def test_a_model_runs_only_on_replay(torch_npu, mode):
     layers = [torch.nn.Embedding(9, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 8)]
-    model, calls = torch.nn.Sequential(*layers).npu(), []
+    model, calls = torch.nn.Sequential(*layers, torch.nn.BatchNorm1d(8)).eval().npu(), []
     tokens, steps = torch.zeros(4, dtype=torch.int64, device="npu"), torch.zeros((), device="npu")
 
     def forward():

@@ -230,6 +230,31 @@ def test_a_direct_call_may_give_its_lengths_in_any_container(torch_npu):
     case.check(compiled(arguments), case.expect())
 
 
+def test_a_cache_load_whose_size_follows_from_its_lengths(torch_npu):
+    case = Requests([1, 1], [20, 9])
+    caches = on_device([case.paged(case.k), case.paged(case.v), case.table])
+
+    def load(lengths):
+        return torch_npu.atb.npu_paged_cache_load(*caches, lengths)
+
+    compiled = torch.compile(load, fullgraph=True, dynamic=True, backend=BACKEND)
+    for count in (9, 4):
+        assert torch.equal(compiled(int32([20, count]))[1], torch.cat(case.v)[: 20 + count])
+    lengths, graph = int32([20, 9]).npu(), torch.npu.NPUGraph()
+    with pytest.raises(RuntimeError, match="during graph capture"), torch.npu.graph(graph):
+        load(lengths)
+
+
+def test_compiled_code_calls_a_kernel_for_the_device():
+    @torch.library.custom_op("compiled::add_one", mutates_args=["out"], device_types="npu")
+    def add_one(x: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(x + torch.ones(1, device="npu"))
+
+    x, out = torch.ones(2, device="npu"), torch.zeros(2, device="npu")
+    torch.compile(lambda: add_one(x * 2, out), fullgraph=True, backend=BACKEND)()
+    assert out.tolist() == [3, 3]
+
+
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_compiled_function_in_a_graph(warm):
     x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
