@@ -92,7 +92,7 @@ def _install_once() -> list[torch.library.Library]:
     )
     _new_module("omni_custom_ops", _operators("custom"))
     _add_torchair()
-    _compiler.keep_results_on_device()
+    _compiler.wrap_backends()
     operators = [*_operators("npu").values(), *atb.values(), *_operators("custom").values()]
     return libraries + define([*operators, *VLLM_ASCEND_OPERATORS])
 

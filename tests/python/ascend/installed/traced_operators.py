@@ -134,7 +134,10 @@ def assert_same(name, results, arguments):
         *map(tree_leaves, ([results, arguments], [expected, written])), strict=True
     ):
         if isinstance(wanted, torch.Tensor):
-            torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+            # Generated code may add up the float32 mean of squares in another order.
+            is_sum = (BACKEND, name, wanted.dtype) == ("inductor", "npu_rms_norm", torch.float32)
+            rtol = 2**-22 if is_sum else 0
+            torch.testing.assert_close(got, wanted, rtol=rtol, atol=0, equal_nan=True)
         else:
             assert got == wanted
 
@@ -217,6 +220,25 @@ def test_a_compiled_decode_writes_its_cache_and_takes_new_lengths(torch_npu, bac
         torch.testing.assert_close(caches, complete, rtol=0, atol=0, equal_nan=True)
         assert out.is_npu
     assert counter.frame_count == 1
+
+
+@pytest.mark.skipif(BACKEND != "inductor", reason="make test-ascend-inductor runs it")
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_inductor_writes_to_the_right_half_of_one_cache_tensor(torch_npu, skipped):
+    @torch.compile(fullgraph=True, dynamic=True, backend="inductor")
+    def write(key, value, caches, slots):
+        torch_npu._npu_reshape_and_cache(key, value, caches[0], caches[1], slots)
+        torch_npu._npu_reshape_and_cache(value, key, caches[0], caches[1], slots[:1].expand(3))
+
+    torch.compiler.reset()
+    key, value, slots = on_device([randn(3, 5, 8), randn(3, 5, 8), int32([9, 2, 20])])
+    layers = torch.zeros(2, 2, 4, 6, 5, 8, dtype=key.dtype, device="npu")
+    expected = torch.zeros_like(layers)
+    rows = expected[skipped].flatten(1, 2)
+    rows[0, slots], rows[1, slots] = key, value
+    rows[0, 9], rows[1, 9] = value[2], key[2]
+    write(key, value, layers[skipped], slots)
+    assert torch.equal(layers, expected)
 
 
 def test_a_direct_call_may_give_its_lengths_in_any_container(torch_npu):
