@@ -1,6 +1,7 @@
 """The operators that write tokens into a paged cache and read them back."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor

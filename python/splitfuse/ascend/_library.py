@@ -31,8 +31,9 @@ def _fill(operator: AnyOperator, results: list[Tensor], /, *args: Any, **kwargs:
 
 
 def _define_kernel(operator: AnyOperator, library: Library) -> Callable[..., None]:
-    # The sparse operators are in two namespaces.
-    name = operator.__name__.replace(".", "_") + ("" if operator.namespace != "_C_ascend" else "_c")
+    name = operator.__name__.replace(".", "_")
+    if operator.namespace == "_C_ascend":  # Its operators have namesakes in `npu`.
+        name += "_of_vllm_ascend"
     library.define(
         f"{name}(Tensor(results!)[] results, {operator.schema_arguments()}) -> ()",
         tags=(torch.Tag.pt2_compliant_tag,),
@@ -46,7 +47,7 @@ def _enter(
     operator: AnyOperator, kernel: Callable[..., None] | None, /, *args: Any, **kwargs: Any
 ) -> Any:
     with torch._C.DisableTorchFunction():
-        if not is_tracing() and not tensors_in(args)[0].is_meta:
+        if not is_tracing() and not any(tensor.is_meta for tensor in tensors_in(args)):
             return operator.run_now(*args, **kwargs)
         if kernel is None or operator.allocate is None:
             return operator.invoke(operator.function, args, kwargs)
