@@ -35,8 +35,8 @@ TEST(Host, AnotherGpuGivesTheSameBitsAndTheCurrentOneStays) {
   runtime::set_device(0);
   Plan plan(ramp.batch_of({1}, {8}), ramp.cache.geometry(), 1, {.device = Device::cuda(1)});
   ramp.run(plan);
-  EXPECT_TRUE(refuses([&] { plan.run(ramp.q, cache_on(0), ramp.out); }, {"cuda:0", "cuda:1"}));
   EXPECT_EQ(runtime::current_device(), 0);
+  EXPECT_TRUE(refuses([&] { plan.run(ramp.q, cache_on(0), ramp.out); }, {"cuda:0", "cuda:1"}));
   runtime::set_device(1);
   EXPECT_TRUE(ramp.saw({{3.5, 8}}));
   runtime::set_device(0);
