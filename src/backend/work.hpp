@@ -9,6 +9,7 @@
 // With `selected`, a span is one token or a few neighbours, and has a `KeyList`. The keys of the
 // span and of its items then count the entries that this list may have.
 
+#include <array>
 #include <cstdint>
 #include <vector>
 
@@ -74,7 +75,8 @@ struct WorkItem {
   int32_t first_head = 0;
   int32_t num_heads = 0;
   int32_t key_split = 0;
-  KeyRange keys{};  ///< The whole key split. Tiles count from its start, whichever rows the item has.
+  int32_t next = -1;  ///< In its queue.
+  KeyRange keys{};  ///< The whole key split. Tiles count from its start, whatever the item's rows.
 };
 
 /// A token whose partial results are merged after the work items have run.
@@ -85,9 +87,15 @@ struct SplitToken {
 
 /// A step's work, divided: a plain value.
 struct Work {
+  static constexpr int kMaxQueues = 9;
+
   std::vector<Span> spans;
   std::vector<Token> tokens;
   std::vector<WorkItem> items;  ///< The costliest first.
+  /// Queue 0 has the items that arithmetic bounds. Each other has those that read one part of the
+  /// cache's memory. These are their first items, or -1.
+  std::array<int32_t, kMaxQueues> queues{};
+  int num_queues = 0;
   std::vector<SplitToken> split_tokens;
   int64_t num_partials = 0;
   int64_t max_item_rows = 0;  ///< Over all the heads of an item, with padding.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 #include "backend/sketch_weights.hpp"
 #include "core/arithmetic.hpp"
@@ -35,7 +36,8 @@ int64_t target_cost(int64_t total_cost, int64_t num_threads) {
 }  // namespace
 
 Schedule::Schedule(const CacheGeometry& geometry, int64_t num_q_heads, bool share_prefixes)
-    : page_size_(geometry.page_size),
+    : num_pages_(geometry.num_pages),
+      page_size_(geometry.page_size),
       num_kv_heads_(geometry.num_kv_heads),
       group_(num_q_heads / geometry.num_kv_heads),
       width_(geometry.head_dim + geometry.value_dim),
@@ -49,10 +51,10 @@ void Schedule::assign(const CheckedBatch& batch, int num_threads,
   has_lists_ = false;
   add_spans(batch);
   add_tokens(batch);
-  add_all_items(num_threads);
+  add_all_items(batch, num_threads);
 }
 
-void Schedule::add_all_items(int num_threads) {
+void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
   double estimate = 0;
   for (const Span& span : spans) {
     estimate += static_cast<double>(num_kv_heads_) *
@@ -68,6 +70,26 @@ void Schedule::add_all_items(int num_threads) {
     return std::tie(b.cost, a.span, a.key_split, a.first_head, a.first_row) <
            std::tie(a.cost, b.span, b.key_split, b.first_head, b.first_row);
   });
+  link_queues(batch, num_threads);
+}
+
+void Schedule::link_queues(const CheckedBatch& batch, int num_threads) {
+  constexpr int kThreadsPerPart = 16;  // About the fewest cores that a NUMA node has.
+  const int num_parts = std::clamp(num_threads / kThreadsPerPart, 1, kMaxQueues - 1);
+  const auto queue_of = [&](const WorkItem& item) -> int64_t {
+    const Span& span = spans[item.span];
+    if (span.num_tokens * group_ > kRowsPerRead) return 0;
+    const Request& request = batch.requests[span.request];
+    if (num_parts == 1 || has_lists_ || item.keys.empty() ||
+        item.keys.lo >= request.keys.num_cached())
+      return 1;
+    const int64_t column = request.first_page + (request.offset + item.keys.lo) / page_size_;
+    return 1 + int64_t{batch.pages[column]} * num_parts / num_pages_;
+  };
+  num_queues = 1 + num_parts;
+  queues.fill(-1);
+  for (auto index = static_cast<int32_t>(items.size()) - 1; index >= 0; --index)
+    items[index].next = std::exchange(queues[queue_of(items[index])], index);
 }
 
 bool Schedule::may_skip(const Request& request, KeyRange keys) const {

@@ -55,11 +55,13 @@ class Schedule : public Work {
                        int64_t max_keys);
   void add_tokens(const CheckedBatch& batch);
   void add_members(const CheckedBatch& batch, int32_t number, const Span& span);
-  void add_all_items(int num_threads);
+  void add_all_items(const CheckedBatch& batch, int num_threads);
+  void link_queues(const CheckedBatch& batch, int num_threads);
   void add_items(int32_t number, int64_t target_cost);
   [[nodiscard]] int64_t cost_of(const Span& span, int64_t first_row, int64_t num_rows,
                                 KeyRange keys) const;
 
+  int64_t num_pages_;
   int64_t page_size_;
   int64_t num_kv_heads_;
   int64_t group_;

@@ -44,7 +44,7 @@ void Schedule::assign_selected(const CheckedBatch& batch, int num_threads, const
       }
     }
   }
-  add_all_items(num_threads);
+  add_all_items(batch, num_threads);
 }
 
 void Schedule::add_listed_span(const Request& request, int64_t first_token, int64_t num_tokens,

@@ -21,7 +21,7 @@ def prepare(inputs: Inputs, copies: int) -> Run:
     if not case.causal:
         return drop_in.prepare(inputs, copies)
     pages = shuffled_pages(case, case.page_size)
-    batch, plan = _plan(case, pages)
+    batch, plan = make_plan(case, pages)
     options: dict[str, Any] = {}
     if case.sinks:
         options |= {"sink_keys": inputs.sink_k, "sink_values": inputs.sink_v}
@@ -63,11 +63,11 @@ def prepare(inputs: Inputs, copies: int) -> Run:
 
 
 def prepare_planning(case: Case) -> Call:
-    batch, plan = _plan(case, shuffled_pages(case, case.page_size))
+    batch, plan = make_plan(case, shuffled_pages(case, case.page_size))
     return functools.partial(plan.update, batch)
 
 
-def _plan(case: Case, pages: Pages) -> tuple[sf.Batch, sf.Plan]:
+def make_plan(case: Case, pages: Pages) -> tuple[sf.Batch, sf.Plan]:
     q_lens, kv_lens = torch.tensor(case.requests, dtype=torch.int32).T.contiguous()
     batch = sf.Batch(q_lens, kv_lens, pages.table)
     geometry = sf.CacheGeometry(
