@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from splitfuse._inductor import keep_storage_offsets
 from splitfuse.ascend import _streams
 from splitfuse.ascend._memory import is_on_device, mark_on_device, tensors_in
 
@@ -28,26 +29,13 @@ def _run_compiled(compiled: Function, graph: torch.fx.GraphModule, *arguments: A
     return results
 
 
-def _teach_inductor_storage_offsets() -> None:
-    """Inductor takes the offset of a view with dynamic sizes for 0, as of PyTorch 2.16. An operator
-    that writes to `caches[1]` would then write to `caches[0]`."""
-    from torch._inductor.lowering import lowerings
-    from torch._inductor.virtualized import V
-
-    def traced_offset(view: object) -> object:
-        offset = V.graph.current_node.meta["val"]
-        return offset.node.expr if isinstance(offset, torch.SymInt) else offset
-
-    lowerings[torch.ops.aten.sym_storage_offset.default] = traced_offset
-
-
 def wrap_backends() -> None:
     """Compiled code bypasses the hook that places results, so every backend's code is wrapped."""
 
     def wrap(compile_graph: Function) -> Function:
         def compile_and_wrap(self: object, graph: Any, *args: Any, **kwargs: Any) -> Function:
             if isinstance(self, torch._TorchCompileInductorWrapper):
-                _teach_inductor_storage_offsets()
+                keep_storage_offsets()
             compiled = compile_graph(self, graph, *args, **kwargs)
             return lambda *arguments: _run_compiled(compiled, graph, *arguments)
 

@@ -4,6 +4,7 @@ They take plain tensors, declare what they change and have fake implementations,
 keeps them in one graph. A cache is the tensors that `KVCache.wrap` takes. None has a backward pass.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 import splitfuse as sf
 from splitfuse._core import block_size
+from splitfuse._inductor import keep_storage_offsets
 
 _LIBRARY = torch.library.Library("splitfuse", "DEF")
 
@@ -38,6 +40,8 @@ def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) 
 
     def checked_fake(*args: Any, **options: Any) -> Any:
         _require_no_gradient(name, (*args, *options.values()))
+        if "torch._inductor.lowering" in sys.modules:  # It is, if that backend is compiling.
+            keep_storage_offsets()
         return fake(*args, **options)
 
     torch.library.register_fake(f"splitfuse::{name}", checked_fake, lib=_LIBRARY)

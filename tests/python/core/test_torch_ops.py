@@ -133,14 +133,14 @@ def test_a_compiled_step_is_one_graph(rng, backend):
         assert_close(out, expected[start:end])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_write_fills_dynamic_scales(rng, backend):
+@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", False), ("inductor", True)])
+def test_a_compiled_write_fills_each_view_of_a_pool(rng, backend, dynamic):
     def write(pool, scales, k, slots):
         ops.write(pool[0], pool[1], k, k, slots, key_scale=scales[0], value_scale=scales[1])
 
     k = normal(rng, 4, 1, 16, framework="torch")
     results = []
-    for function in (write, torch.compile(write, fullgraph=True, backend=backend)):
+    for function in (write, torch.compile(write, fullgraph=True, backend=backend, dynamic=dynamic)):
         results.append((torch.zeros(2, 1, 1, 4, 16, dtype=torch.int8), torch.zeros(2, 1, 1, 4)))
         function(*results[-1], k, torch.arange(4))
     assert (results[1][1] > 0).all()
