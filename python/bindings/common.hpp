@@ -43,6 +43,14 @@ struct TypeName {
   char text[Size]{};
 };
 
+/// For an attribute that every call reads. Python caches lookups only by interned names, and
+/// making a name anew costs more than the lookup. Never released, as modules are not.
+template <TypeName kName>
+nb::object attribute(nb::handle object) {
+  static const nb::handle kInterned = PyUnicode_InternFromString(kName.text);
+  return nb::getattr(object, kInterned);
+}
+
 /// Any object, shown as `kName` in signatures and the stub. The function checks it itself, which
 /// lets the error name the argument.
 template <TypeName kName>

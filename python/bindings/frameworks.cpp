@@ -126,7 +126,7 @@ Memory numpy_memory(const char* name, nb::handle array) {
   if (!array.type().is(numpy().array_type) && nb::hasattr(array, "mask")) {
     fail<TypeError>("{} is a masked array, but must be a plain one", name);
   }
-  const nb::capsule capsule = nb::borrow<nb::capsule>(nb::getattr(array, "__array_struct__"));
+  const nb::capsule capsule = nb::borrow<nb::capsule>(attribute<"__array_struct__">(array));
   const auto& interface = *static_cast<const ArrayInterface*>(capsule.data());
   require_rank(name, interface.rank);
   if ((interface.flags & ArrayInterface::kNotSwapped) == 0) {
@@ -172,19 +172,19 @@ Device device_in(const char* name, nb::handle tensor, nb::dlpack::device exporte
 }
 
 void require_plain_tensor(const char* name, nb::handle tensor) {
-  if (!nb::cast<bool>(tensor.attr("is_cpu")) &&
+  if (!nb::cast<bool>(attribute<"is_cpu">(tensor)) &&
       !(has_cuda() && nb::cast<bool>(tensor.attr("is_cuda")))) {
     refuse_device(name, tensor);
   }
-  if (nb::cast<bool>(tensor.attr("is_neg")())) {
+  if (nb::cast<bool>(attribute<"is_neg">(tensor)())) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
   }
 }
 
 /// Its address and its bytes.
 std::pair<uintptr_t, int64_t> extent_of(nb::handle storage) {
-  return {nb::cast<uintptr_t>(storage.attr("data_ptr")()),
-          nb::cast<int64_t>(storage.attr("nbytes")())};
+  return {nb::cast<uintptr_t>(attribute<"data_ptr">(storage)()),
+          nb::cast<int64_t>(attribute<"nbytes">(storage)())};
 }
 
 /// PyTorch lets a storage shrink under its tensors, which is how weights are offloaded.
@@ -194,7 +194,7 @@ void require_backed(const char* name, nb::handle tensor, const View& view) {
     if (view.shape[axis] == 0) return;
     elements += (view.shape[axis] - 1) * view.strides[axis];
   }
-  const auto [first, num_bytes] = extent_of(tensor.attr("untyped_storage")());
+  const auto [first, num_bytes] = extent_of(attribute<"untyped_storage">(tensor)());
   const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(view.data) - first);
   if (first == 0 || offset + elements * size_of(view.dtype) > num_bytes) {
     fail("{} reaches beyond its storage, which was freed or shrunk", name);
@@ -285,7 +285,7 @@ Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
   if (framework != Framework::kTorch || !array.type().is(torch()->array_type)) {
     return memory_of("the result", array, framework);
   }
-  View view(PyLong_AsVoidPtr(array.attr("data_ptr")().ptr()), dtype, {});
+  View view(PyLong_AsVoidPtr(attribute<"data_ptr">(array)().ptr()), dtype, {});
   if (view.data == nullptr) return memory_of("the result", array, framework);
   view.device = device;
   view.rank = static_cast<int>(shape.size());
@@ -342,7 +342,7 @@ OnCurrentStream::OnCurrentStream(Device device) {
 Anchor::Anchor(const char* name, nb::handle array, Framework framework)
     : name_(name), framework_(framework), array_(nb::borrow(array)), owner_(nb::borrow(array)) {
   if (framework == Framework::kTorch) {
-    owner_ = array.attr("untyped_storage")();
+    owner_ = attribute<"untyped_storage">(array)();
     extent_ = extent_of(owner_);
     return;
   }

@@ -58,7 +58,7 @@ bool is_recording_a_graph() {
 }  // namespace
 
 void require_no_gradient(const char* name, nb::handle tensor) {
-  if (nb::cast<bool>(tensor.attr("requires_grad")) &&
+  if (nb::cast<bool>(attribute<"requires_grad">(tensor)) &&
       nb::cast<bool>(function("torch", "is_grad_enabled")())) {
     fail("{} requires grad, but splitfuse has no backward pass: detach it or use torch.no_grad()",
          name);
