@@ -61,6 +61,13 @@ class _Problem:
         return Entrant(run.calls, lambda returned: reference.error(run.output(returned)), name)
 
 
+def error_of(case: Case) -> float:
+    """Of one call of splitfuse, which is not timed."""
+    inputs = make_inputs(case)
+    run = ours.prepare(inputs, 1)
+    return Reference(inputs).error(run.output(run.calls[0]()))
+
+
 class Runner:
     def __init__(
         self,

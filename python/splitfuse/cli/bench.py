@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.console import Console
 from typer import Argument, Option
@@ -22,8 +22,12 @@ from splitfuse.cli.generate import DEFAULT_MODEL, CacheType, WeightType
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
 from splitfuse.cli.outputs import require_writable
 
+if TYPE_CHECKING:
+    from splitfuse.bench.session import Agenda
+
 _SHAPE, _METHOD, _OUTPUT = "Shape", "Method", "Output"
 _RESHAPED_BY_DEFAULT = ("decode/page128", "verify", "prefill/2048", "chunk/512")
+_REPORTED_BY_DEFAULT = (*_RESHAPED_BY_DEFAULT, "mla", "int8/plain", "prefill-int8/2048", "tiny")
 _CHART_SUFFIXES = (".svg", ".png", ".pdf")
 _PIPE_WIDTH = 200
 _LOAD_TAKES_NO_MORE = "--load shows a saved run, and takes only the output options"
@@ -149,6 +153,13 @@ def bench(
     load: Annotated[
         Path | None, Option(help="Show a saved run, and measure nothing.", rich_help_panel=_OUTPUT)
     ] = None,
+    report: Annotated[
+        Path | None,
+        Option(
+            help="Check and time every instruction set of this CPU, into one Markdown file.",
+            rich_help_panel=_OUTPUT,
+        ),
+    ] = None,
 ) -> None:
     """Time splitfuse beside other CPU kernels and the machine's own limit."""
     given = {
@@ -177,7 +188,7 @@ def bench(
             chart,
             load,
         )
-        if any(cpu_only) or details:
+        if any(cpu_only) or details or report:
             raise ValueError(
                 "--device cuda takes only workloads, shapes, --peers, --rounds, --rotate, --json "
                 "and --markdown"
@@ -186,6 +197,12 @@ def bench(
         _bench_cuda(names or [], requests, shape, method, json, markdown=markdown)
         return
     kind = next((name for name in names or [] if name in _CACHE_REPORTS), None)
+    if report:
+        require_writable("--report", report)
+        if any((kind, MODEL in (names or []), ranks, list_workloads, json, chart, load, details)):
+            raise ValueError("--report takes only workloads that load no model, shapes and methods")
+        if not (names or sweep or requests):
+            names = list(_REPORTED_BY_DEFAULT)
     if formats is not None and kind != FORMATS_WORKLOAD:
         raise ValueError("--formats applies only to `bench formats`")
     if kind:
@@ -249,15 +266,17 @@ def bench(
         from splitfuse.bench.session import Agenda, Session
         from splitfuse.bench.timing import Method
 
-        session = Session(
-            Agenda(
-                chosen,
-                model=(model or DEFAULT_MODEL) if MODEL in names else None,
-                peers=None if peers == "all" else [] if peers == "none" else peers.split(","),
-                threads=threads,
-                method=Method(rounds=rounds, rotation_bytes=rotate << 20),
-            )
+        agenda = Agenda(
+            chosen,
+            model=(model or DEFAULT_MODEL) if MODEL in names else None,
+            peers=None if peers == "all" else [] if peers == "none" else peers.split(","),
+            threads=threads,
+            method=Method(rounds=rounds, rotation_bytes=rotate << 20),
         )
+        session = Session(agenda)
+    if report:
+        _report_machine(agenda, report, markdown=markdown)
+        return
     try:
         session.run()
     finally:
@@ -290,6 +309,19 @@ def _bench_cuda(
     if json:
         run.save(json)
     _print(cuda.describe(run), markdown=markdown)
+
+
+def _report_machine(agenda: "Agenda", path: Path, *, markdown: bool) -> None:
+    from splitfuse.bench.machine_report import MachineReport
+
+    report = MachineReport(agenda)
+    try:
+        report.run()
+    finally:
+        report.save(path)
+        _print(report.summary(), markdown=markdown)
+    if report.failed:
+        raise ValueError(f"{', '.join(report.failed)} did not pass; {path} has the details")
 
 
 def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, markdown: bool) -> None:

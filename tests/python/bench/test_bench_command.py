@@ -10,6 +10,7 @@ from transformers import DeepseekV3Config, GPT2Config, LlamaConfig
 from typer.testing import CliRunner
 
 import splitfuse as sf
+from splitfuse.bench import machine_report
 from splitfuse.bench.case import Case, requests
 from splitfuse.bench.inputs import make_inputs
 from splitfuse.bench.models import attention_shape, measure_model
@@ -44,6 +45,24 @@ def test_a_saved_run_gives_the_same_tables_and_a_chart(tmp_path):
     markdown = bench("--markdown --load", saved, "--chart", chart).stdout
     assert "| Workload | splitfuse | sdpa | Over fastest peer | Limit | Of limit |" in markdown
     assert ">custom<" in chart.read_text()
+
+
+def test_a_report_checks_and_times_every_instruction_set(tmp_path):
+    before = sf.isa()
+    bench(f"{SMALL} --peers sdpa --report", tmp_path / "report.md")
+    text = (tmp_path / "report.md").read_text()
+    for isa in sf.supported_isas():
+        assert f"| {isa} | all 30 right |" in text
+    assert f"## {before}\n" in text and "x) |" in text
+    assert sf.isa() == before
+
+
+def test_a_report_names_wrong_numbers_and_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine_report, "CHECKS", {"strict": Case(requests(1, 1, 64))})
+    monkeypatch.setattr(Case, "promised_error", 1e-9)
+    with pytest.raises(ValueError, match="portable did not pass"):
+        bench(f"{SMALL} --report", tmp_path / "report.md")
+    assert "| portable | WRONG: strict (error " in (tmp_path / "report.md").read_text()
 
 
 def test_a_missing_peer_is_named(monkeypatch):
