@@ -52,7 +52,7 @@ toolchain:
 		2>/dev/null || $(APT_INSTALL) python3-dev python3-venv
 
 test-tools: toolchain
-	@$(APT_INSTALL) libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin
+	@$(APT_INSTALL) libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin valgrind
 
 $(CURDIR)/build/uv/bin/uv: | toolchain
 	$(PYTHON) -m venv build/uv

@@ -1,9 +1,9 @@
 # Vector code is compiled once per target. Each has a header of its name in src/cpu/simd/targets/.
 set(targets portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  list(APPEND targets avx2 avx512 avx512_bf16)
+  list(APPEND targets avx2 avx512 avx512_vnni avx512_bf16 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
-  list(APPEND targets neon)
+  list(APPEND targets neon neon_bf16)
 endif()
 if(SPLITFUSE_SKIP_TARGETS)
   list(FILTER targets EXCLUDE REGEX "${SPLITFUSE_SKIP_TARGETS}")
@@ -41,7 +41,7 @@ function(splitfuse_compile_per_target result source)
     target_compile_options(${objects} PRIVATE
       -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
       $<$<CONFIG:Release>:-O2>)
-    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND target MATCHES "^avx")
+    if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND target MATCHES "^(avx|amx)")
       # GCC would park loop counters in vector registers, where they queue behind the products.
       target_compile_options(${objects} PRIVATE
         -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)

@@ -28,7 +28,7 @@ $(PACKAGED_NVCC): | $(VENV_READY) $(UV)
 # The CPU only serves the self-check here, so its vector targets are left out.
 cuda-extension: | $(filter $(PACKAGED_NVCC),$(NVCC))
 	cmake -S . -B $(CUDA_BUILD) -G Ninja --log-level=WARNING -DSPLITFUSE_WITH_CUDA=ON \
-		-DSPLITFUSE_CUDA_STRICT=$(CUDA_STRICT) -DCMAKE_CUDA_COMPILER=$(NVCC) -DSPLITFUSE_SKIP_TARGETS=avx \
+		-DSPLITFUSE_CUDA_STRICT=$(CUDA_STRICT) -DCMAKE_CUDA_COMPILER=$(NVCC) -DSPLITFUSE_SKIP_TARGETS='avx|amx' \
 		-DSPLITFUSE_BUILD_PYTHON=ON -DPython_EXECUTABLE=$(CUDA_PYTHON) \
 		-DSPLITFUSE_BUILD_TESTS=$(or $(HAS_GOOGLETEST),OFF)
 	cmake --build $(CUDA_BUILD) --target _core $(if $(HAS_GOOGLETEST),splitfuse_cuda_tests)

@@ -6,6 +6,8 @@
 FUZZ_SECONDS ?= 1200
 # A pattern of instruction sets for the sanitizers to leave out. Each takes minutes to compile.
 SANITIZER_SKIPS ?=
+# The share of the random cases that run on Arm. All of them take QEMU ten minutes.
+ARM_SCALE ?= 0.1
 
 CONFIGURE_TESTS := cmake -S . -G Ninja --log-level=WARNING -DSPLITFUSE_BUILD_TESTS=ON
 RUN_TESTS := tests/cpp/splitfuse_tests --gtest_brief=1
@@ -71,21 +73,27 @@ fuzz-files: file-fuzzer ## The same for the loader of cache files, in build/file
 test-threads: clang-test-tools ## The concurrency tests under TSan
 	$(CONFIGURE_TESTS) -B build/threads -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_BUILD_TYPE=None \
 		-DCMAKE_CXX_FLAGS='-O1 -gline-tables-only -fsanitize=thread' \
-		-DSPLITFUSE_TEST_FILES=runtime_test.cpp -DSPLITFUSE_SKIP_TARGETS='avx|neon'
+		-DSPLITFUSE_TEST_FILES=runtime_test.cpp -DSPLITFUSE_SKIP_TARGETS='avx|amx|neon'
 	cmake --build build/threads --target splitfuse_tests splitfuse_thread_rank_tests
 	SPLITFUSE_TEST_SCALE=0.5 $(FIXED_ADDRESSES) build/threads/$(RUN_TESTS) --gtest_filter='Concurrency.*'
 	SPLITFUSE_TEST_SCALE=0.2 $(FIXED_ADDRESSES) build/threads/$(RUN_RANK_TESTS) \
 		--gtest_filter='-*.WithSeveralThreadsEach'
 
-test-aarch64: cpp-test-tools ## The C++ tests on NEON, under QEMU
+# $(call on_arm,QEMU'S CPU,THE TARGET THAT IT SHOULD GET)
+on_arm = SPLITFUSE_TEST_SCALE=$(ARM_SCALE) SPLITFUSE_TEST_EXPECTED_ISA=$(2) \
+	qemu-aarch64 -cpu $(1) -L /usr/aarch64-linux-gnu build/aarch64/$(RUN_TESTS) $(LIGHT_TESTS)
+comma := ,
+
+test-aarch64: cpp-test-tools ## The C++ tests on Arm with and without BF16, under QEMU
 	@$(APT_INSTALL) g++-aarch64-linux-gnu qemu-user googletest
 	$(CONFIGURE_TESTS) -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
 		-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O2 -Wno-psabi' \
 		-DSPLITFUSE_GOOGLETEST_SOURCE=/usr/src/googletest
 	cmake --build build/aarch64 --target splitfuse_tests
-	SPLITFUSE_TEST_SCALE=0.1 qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu \
-		build/aarch64/$(RUN_TESTS) $(LIGHT_TESTS)
+	$(call on_arm,neoverse-n1,neon) & older=$$!; \
+	SPLITFUSE_TEST_ISA=neon_bf16 $(call on_arm,max$(comma)sve=off$(comma)pauth=off,neon_bf16); \
+	newer=$$?; wait $$older && exit $$newer
 
 # The ordinary build, on a CPU that has nothing beyond SSE3.
 test-without-avx2: cpp-test-tools ## The C++ tests on the oldest x86-64, under QEMU

@@ -2,7 +2,7 @@
 // Each returns a number that depends on all its work, so that the compiler keeps the work.
 
 #include "core/buffer.hpp"
-#include "cpu/simd/simd.hpp"
+#include "cpu/kernels/amx_products.hpp"
 #include "measure.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -13,13 +13,15 @@ inline constexpr int kProbeChains = kAccumulators * 3 / 2;
 /// One step of a chain, from which no product can be hoisted. Arm needs no copy for it.
 template <bool Pairs>
 SPLITFUSE_INLINE Floats probe_step(Floats operand, Floats sum) {
+  if constexpr (Pairs && Target::kBf16Squares) return dot_square(operand, operand, sum);
   if constexpr (Pairs && Target::kBf16Dot) return dot_pairs(operand, operand, sum);
-  if constexpr (Pairs && Target::kInt16Dot)
+  // VNNI is assembly, which is not hoisted, and a sum that is also an operand would be copied.
+  if constexpr (Pairs && Target::kByteDot)
+    return as<Floats>(dot_int16(operand, operand, as<Ints>(sum)));
+  if constexpr (Pairs && Target::kInt16Matrix)
     return as<Floats>(dot_int16(sum, operand, as<Ints>(sum)));
   return fma(sum, operand, sum);
 }
-
-inline constexpr int64_t kPairOperations = Target::kBf16Dot || Target::kInt16Dot ? 4 : 0;
 
 template <bool Pairs>
 float multiply_probe(int64_t steps, float factor) {
@@ -38,6 +40,31 @@ float multiply_probe(int64_t steps, float factor) {
   for (const Floats& sum : sums) total += sum;
   return sum_across(total)[0];
 }
+
+/// A step is a quarter of a product of tile registers, which takes about as long as one above.
+inline float amx_probe(int64_t steps, float factor) {
+  float sums[kSquare] = {factor};
+  if constexpr (Target::kAmx) {
+    const TileShapesScope shapes;
+    load_tile<4, false>(sums, kLine);
+    load_tile<5, false>(sums, kLine);
+    for (int64_t step = 0; step < steps; step += 16) {
+      multiply_tiles<Operands::kBFloat16, 0, 4, 5>();
+      multiply_tiles<Operands::kBFloat16, 1, 4, 5>();
+      multiply_tiles<Operands::kBFloat16, 2, 4, 5>();
+      multiply_tiles<Operands::kBFloat16, 3, 4, 5>();
+    }
+    store_tile<3>(sums, kLine);
+  }
+  return sums[0];
+}
+
+/// In each lane.
+inline constexpr int64_t kPairOperations =
+    Target::kBf16Squares ? 8 : (Target::kBf16Dot || Target::kInt16Matrix ? 4 : 0);
+inline constexpr Probes::Multiply kPairProbe =
+    Target::kAmx ? Probes::Multiply{amx_probe, int64_t{kSquare} * kLine}
+                 : Probes::Multiply{multiply_probe<true>, kPairOperations* kLanes* kProbeChains};
 
 inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int streams,
                            int64_t prefetch_bytes) {
@@ -59,7 +86,7 @@ inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int stre
 
 inline constexpr Probes kProbes{
     .floats = {multiply_probe<false>, int64_t{2} * kLanes* kProbeChains},
-    .pairs = {multiply_probe<true>, kPairOperations* kLanes* kProbeChains},
+    .pairs = kPairProbe,
     .read = read_probe,
 };
 

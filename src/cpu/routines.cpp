@@ -33,8 +33,8 @@ Path path_of(const Call& call, const Span& span) {
     path.slow_reason = "the last axis of the mask or the bias is not contiguous";
   } else if (call.value_dim % kLanes != 0 && call.rows_of(span) < kLanes) {
     path.slow_reason = "value_dim is not a whole number of vectors, so few rows are padded to many";
-  } else if (call.products == Products::kInt8 && !Int8MatrixKernel::kIsAvailable &&
-             call.rows_of(span) >= Int8MatrixKernel::kLeastRows) {
+  } else if (call.products == Products::kInt8 && !Target::kByteDot &&
+             call.rows_of(span) >= kLeastInt8Rows) {
     path.slow_reason = "products is int8, but this instruction set has no faster 8-bit products";
   } else if (std::string_view(SPLITFUSE_TARGET_NAME) == "portable") {
     path.slow_reason = "the portable code is in use, not that for this CPU's vectors";
@@ -46,6 +46,8 @@ extern const IndexerRoutines kIndexerRoutines;
 extern const Routines kRoutines;
 constinit const Routines kRoutines{SPLITFUSE_TARGET_NAME,
                                    Target::preference,
+                                   Target::enable,
+                                   Target::kWasOnlyEmulated,
                                    workspace_bytes,
                                    attend,
                                    weigh_sketch,

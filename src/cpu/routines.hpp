@@ -1,12 +1,15 @@
 #pragma once
 
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "backend/call.hpp"
 #include "backend/item_queue.hpp"
 #include "backend/key_list.hpp"
 #include "backend/sketch_weights.hpp"
 #include "core/stats.hpp"
+#include "cpu/simd/cpu.hpp"
 
 namespace splitfuse::detail {
 
@@ -30,7 +33,9 @@ struct IndexerRoutines;
 /// The code that is compiled once per target. None of it throws or allocates.
 struct Routines {
   std::string_view isa;
-  int (*preference)();  ///< See `TargetBase`.
+  int (*preference)(const Cpu& cpu);  ///< `TargetBase` explains all three.
+  const char* (*enable)();
+  bool was_only_emulated;
 
   /// Of one thread, for items of up to `num_rows` rows.
   int64_t (*workspace_bytes)(int64_t head_dim, int64_t value_dim, int64_t num_rows);
@@ -63,5 +68,11 @@ struct Routines {
 
 /// Those of the instruction set in use.
 const Routines& routines();
+
+/// The targets that such a CPU can run, fastest first.
+std::vector<std::string_view> targets_for(const Cpu& cpu);
+
+/// Whether a few small calls, which reach every kind of product, match float64. Takes milliseconds.
+bool passes_self_check(const Routines& target);
 
 }  // namespace splitfuse::detail

@@ -18,14 +18,18 @@ add_subdirectory(ranks)
 add_subdirectory(../fuzz fuzz)
 
 file(GLOB test_sources CONFIGURE_DEPENDS ${SPLITFUSE_TEST_FILES})
-add_executable(splitfuse_tests ${test_sources} ${PROJECT_SOURCE_DIR}/src/core/cpu_quota.cpp)
-target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_support GTest::gtest_main
-  OpenMP::OpenMP_CXX Threads::Threads)
-target_include_directories(splitfuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
+add_library(splitfuse_test_objects OBJECT ${test_sources} ${PROJECT_SOURCE_DIR}/src/core/cpu_quota.cpp)
+target_link_libraries(splitfuse_test_objects PUBLIC splitfuse_test_support OpenMP::OpenMP_CXX Threads::Threads)
+target_include_directories(splitfuse_test_objects PUBLIC ${PROJECT_SOURCE_DIR}/src)
 # The tests' own code takes far longer to compile than to run.
-target_compile_options(splitfuse_tests PRIVATE $<IF:$<CONFIG:Release>,-O1,-O0>)
+target_compile_options(splitfuse_test_objects PRIVATE $<IF:$<CONFIG:Release>,-O1,-O0>)
 
+add_executable(splitfuse_tests)
+target_link_libraries(splitfuse_tests PRIVATE splitfuse_test_objects GTest::gtest_main)
 add_test(NAME splitfuse_tests COMMAND splitfuse_tests --gtest_brief=1)
+if("amx" IN_LIST SPLITFUSE_TARGETS)
+  add_subdirectory(amx)
+endif()
 
 # The program in the C++ manual is a test too.
 set(manual ${PROJECT_SOURCE_DIR}/docs/cpp-api.md)
@@ -41,3 +45,6 @@ set_tests_properties(splitfuse_manual PROPERTIES
 
 add_executable(splitfuse_fingerprint EXCLUDE_FROM_ALL fingerprint.cpp)
 target_link_libraries(splitfuse_fingerprint PRIVATE splitfuse_test_support)
+
+add_executable(splitfuse_small_calls EXCLUDE_FROM_ALL ../cost/small_calls.cpp)
+target_link_libraries(splitfuse_small_calls PRIVATE splitfuse_test_support)

@@ -162,7 +162,7 @@ TEST(Int8Prefill, RoundsWhereThatIsFasterAndElseSaysSo) {
     const std::vector<double> exact = request.run(cache, {});
     const bool is_rounded = request.run(cache, kInt8Products) != exact;
     EXPECT_TRUE(request.is_within(0.04));
-    EXPECT_EQ(is_rounded, isa() == "avx512_bf16");
+    EXPECT_EQ(is_rounded, has_int8_products(isa()));
     EXPECT_EQ(is_rounded, stats().contains("int8_matrix"));
     EXPECT_EQ(is_rounded, stats().begin()->second.slow_paths.empty());
   });

@@ -142,7 +142,9 @@ TEST_F(CApi, PassesOnEveryRunOption) {
       .lse = lse.c,
       .bias_scales = scales.c,
       .selected = selected.c,
-      .selected_block = SPLITFUSE_SOME(2)};
+      .selected_block = SPLITFUSE_SOME(2),
+      .skip_mass = {},
+      .products = {}};
   EXPECT_OK(attend(&plan, &run));
   EXPECT_EQ(out_.values, expected({.window = 5}, {.scale = 0.3F,
                                                   .softcap = 2.0F,

@@ -1,4 +1,4 @@
-// The AVX2 kernel rounds bfloat16 and int8 work to int16 behind bounds. These are the numbers on
+// Two targets round bfloat16 and int8 work to int16 behind bounds. These are the numbers on
 // either side of each bound, and those that would overflow a sum or vanish in the rounding.
 
 #include <cmath>
@@ -15,11 +15,11 @@ constexpr int64_t kRows = 160;
 constexpr int64_t kKeys = 256;
 constexpr int64_t kDim = 128;
 
-class Int16Products : public ::testing::Test {
+class Int16Products : public ::testing::TestWithParam<std::string_view> {
  protected:
   void SetUp() override {
-    if (std::ranges::count(supported_isas(), "avx2") == 0) GTEST_SKIP() << "needs AVX2";
-    set_isa("avx2");
+    if (!is_tested(GetParam())) GTEST_SKIP() << "needs " << GetParam();
+    set_isa(GetParam());
   }
   void TearDown() override { set_isa(before_); }
 
@@ -62,18 +62,20 @@ class Int16Products : public ::testing::Test {
   Array v_ = normal_array(kBFloat16, {kKeys, 1, kDim}, random_);
 };
 
-TEST_F(Int16Products, ServeOrdinaryNumbers) {
+INSTANTIATE_TEST_SUITE_P(, Int16Products, ::testing::Values("avx2", "avx512_vnni"));
+
+TEST_P(Int16Products, ServeOrdinaryNumbers) {
   EXPECT_TRUE(is_within(1e-3));
   EXPECT_FALSE(is_within(2e-5)) << "floats did the work, so the tests below show nothing";
 }
 
-TEST_F(Int16Products, ScoresOfEverySize) {
+TEST_P(Int16Products, ScoresOfEverySize) {
   for (const double scale : {-0.3, 0.01, 0.2, 0.33, 0.5, 2.0, -8.0, 20.0}) {
     EXPECT_TRUE(is_within(kBound, scale)) << scale;
   }
 }
 
-TEST_F(Int16Products, OneLongKeyOrQuery) {
+TEST_P(Int16Products, OneLongKeyOrQuery) {
   change(q_, [](double x, int64_t row, int64_t channel) {
     return channel == 9 ? 0 : (channel == 5 && row == 77 ? 3000 : x);
   });
@@ -83,7 +85,7 @@ TEST_F(Int16Products, OneLongKeyOrQuery) {
   EXPECT_TRUE(is_within(kBound));
 }
 
-TEST_F(Int16Products, SumsAtTheirLargest) {
+TEST_P(Int16Products, SumsAtTheirLargest) {
   // Queries parallel to the keys, equal weights, and a few channels that hold all of every value.
   for (const int64_t channels : {1, 3, 4, 5, 128}) {
     for (const Array& array : {q_, k_, v_}) {
@@ -93,7 +95,7 @@ TEST_F(Int16Products, SumsAtTheirLargest) {
   }
 }
 
-TEST_F(Int16Products, NumbersWhoseSquaresLeaveFloat32) {
+TEST_P(Int16Products, NumbersWhoseSquaresLeaveFloat32) {
   for (const double factor : {0x1p-35, 0x1p-35, 0x1p100, 0x1p40}) {
     change(v_, [&](double x, int64_t, int64_t) { return x * factor; });
     change(k_, [&](double x, int64_t, int64_t) { return x * factor; });
@@ -102,7 +104,7 @@ TEST_F(Int16Products, NumbersWhoseSquaresLeaveFloat32) {
   }
 }
 
-TEST_F(Int16Products, OneKeyWithNearlyAllTheWeight) {
+TEST_P(Int16Products, OneKeyWithNearlyAllTheWeight) {
   // The others' weights pass through the least that int16 holds. Their values add up, and may be
   // far larger than that key's.
   change(q_, [](double, int64_t row, int64_t channel) {
@@ -117,14 +119,14 @@ TEST_F(Int16Products, OneKeyWithNearlyAllTheWeight) {
   }
 }
 
-TEST_F(Int16Products, AValueChannelThatDwarfsTheOthersAndCancels) {
+TEST_P(Int16Products, AValueChannelThatDwarfsTheOthersAndCancels) {
   for (int round = 0; round < 8; ++round) {
     change(v_, [](double x, int64_t, int64_t channel) { return channel == 3 ? 2.5 * x : x; });
     EXPECT_TRUE(is_within(kBound, 0.3)) << round;
   }
 }
 
-TEST_F(Int16Products, TheLastKeyOfATileDoesNotReachEarlierRows) {
+TEST_P(Int16Products, TheLastKeyOfATileDoesNotReachEarlierRows) {
   const auto earlier_rows = [&] { return elements(attend_causally(q_).slice(0, 0, kRows - 1)); };
   const std::vector<double> before = earlier_rows();
   for (const Array& array : {k_, v_}) {
@@ -135,7 +137,7 @@ TEST_F(Int16Products, TheLastKeyOfATileDoesNotReachEarlierRows) {
   }
 }
 
-TEST_F(Int16Products, TilesAreRoundedAlikeHoweverTheRowsAreDivided) {
+TEST_P(Int16Products, TilesAreRoundedAlikeHoweverTheRowsAreDivided) {
   // Each block is one token, which sees all of a tile that ends with its work item.
   const Array q = normal_array(kBFloat16, {64, 16, kDim}, random_);
   const auto on_threads = [&](int count) {

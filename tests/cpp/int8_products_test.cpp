@@ -1,4 +1,4 @@
-// With few rows, the x86 kernels multiply an int8 cache as it is, by queries and weights that they
+// With few rows, most targets multiply an int8 cache as it is, by queries and weights that they
 // round to int16 behind bounds. These are the numbers on either side of each bound.
 
 #include <cmath>
@@ -21,7 +21,7 @@ class Int8Products : public ::testing::TestWithParam<std::tuple<std::string_view
  protected:
   void SetUp() override {
     const std::string_view name = std::get<0>(GetParam());
-    if (std::ranges::count(supported_isas(), name) == 0) GTEST_SKIP() << "needs " << name;
+    if (!is_tested(name)) GTEST_SKIP() << "needs " << name;
     set_isa(name);
     fill(key_scales_, {0.025});
     fill(value_scales_, {0.025});
@@ -91,7 +91,8 @@ class Int8Products : public ::testing::TestWithParam<std::tuple<std::string_view
 };
 
 INSTANTIATE_TEST_SUITE_P(Rows, Int8Products,
-                         ::testing::Combine(::testing::Values("avx2", "avx512", "avx512_bf16"),
+                         ::testing::Combine(::testing::Values("avx2", "avx512", "avx512_vnni",
+                                                              "avx512_bf16", "amx", "neon_bf16"),
                                             ::testing::Values(1, 2, 3, 4, 7)));
 
 TEST_P(Int8Products, ServeOrdinaryNumbers) {

@@ -8,13 +8,10 @@
 #include <map>
 
 #include "core/cpu_quota.hpp"
+#include "cpu/routines.hpp"
 #include "support/allocations.hpp"
 #include "support/harness.hpp"
 #include "support/ramp.hpp"
-
-#ifdef __x86_64__
-#include "cpu/simd/x86.hpp"
-#endif
 
 namespace splitfuse::test {
 namespace {
@@ -58,20 +55,47 @@ TEST(CpuQuota, IsFoundInAContainerOfTheFirstVersion) {
   EXPECT_EQ(with("-1\n"), std::nullopt);
 }
 
-#ifdef __x86_64__
-TEST(Machine, OnlyRecentXeonsPassOverTheirBf16DotProduct) {
-  using detail::x86::has_slow_bf16_dot;
-  for (const unsigned signature : {0x806F8U, 0xC06F2U, 0xA06D1U}) {  // Sapphire Rapids and later.
-    EXPECT_TRUE(has_slow_bf16_dot(signature_INTEL_ebx, signature));
-  }
-  EXPECT_FALSE(has_slow_bf16_dot(signature_INTEL_ebx, 0x5065B));  // Cooper Lake.
-  EXPECT_FALSE(has_slow_bf16_dot(signature_AMD_ebx, 0xA10F11));   // Zen 4.
+using detail::Cpu;
+
+std::string_view fastest_for(const Cpu& cpu) { return detail::targets_for(cpu).front(); }
+
+#if defined(__x86_64__)
+TEST(Machine, TheTargetFollowsFromFeaturesVendorAndModel) {
+  Cpu cpu{.vendor = Cpu::Vendor::kIntel};
+  EXPECT_EQ(fastest_for(cpu), "portable");
+  cpu.avx2 = true;
+  EXPECT_EQ(fastest_for(cpu), "avx2");
+  cpu.avx512 = true;
+  EXPECT_EQ(fastest_for(cpu), "avx512");
+  cpu.int8_dot = true;
+  EXPECT_EQ(fastest_for(cpu), "avx512_vnni");
+  cpu.bf16_dot = true;
+  cpu.model = 0x5065;
+  EXPECT_EQ(fastest_for(cpu), "avx512_bf16") << "Cooper Lake";
+  cpu.model = 0x806F;
+  EXPECT_EQ(fastest_for(cpu), "avx512_vnni") << "Sapphire Rapids, with its tiles turned off";
+  cpu.amx = true;
+  EXPECT_EQ(fastest_for(cpu), "amx");
+  EXPECT_EQ(fastest_for({.model = 0xA10F1, .avx512 = true, .int8_dot = true, .bf16_dot = true}),
+            "avx512_bf16")
+      << "Zen 4";
+}
+#elif defined(__aarch64__)
+TEST(Machine, TheTargetFollowsFromFeaturesAndVendor) {
+  EXPECT_EQ(fastest_for({.int8_dot = true}), "neon") << "Graviton 2";
+  EXPECT_EQ(fastest_for({.int8_dot = true, .bf16_dot = true}), "neon_bf16") << "Graviton 3";
+  EXPECT_EQ(fastest_for({.vendor = Cpu::Vendor::kApple, .int8_dot = true, .bf16_dot = true}),
+            "neon");
 }
 #endif
 
+TEST(Machine, EveryTargetPassesTheSelfCheck) {
+  for_each_isa([] { EXPECT_TRUE(detail::passes_self_check(detail::routines())); });
+}
+
 TEST(Machine, HasTheInstructionSetThatTheEmulatorGaveIt) {
   const char* expected = std::getenv("SPLITFUSE_TEST_EXPECTED_ISA");
-  if (expected == nullptr) GTEST_SKIP() << "for `make test-other-vendors`";
+  if (expected == nullptr) GTEST_SKIP() << "for the runs under QEMU";
   EXPECT_EQ(isa(), expected);
 }
 

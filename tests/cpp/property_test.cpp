@@ -40,7 +40,7 @@ class Property : public ::testing::TestWithParam<Drawn> {
   void SetUp() override { reset_stats(); }
   void TearDown() override {
     if (!is_approximate() || scaled(100) < 100) return;
-    const bool has_int8 = std::ranges::count(supported_isas(), "avx512_bf16") != 0;
+    const bool has_int8 = std::ranges::any_of(tested_isas(), has_int8_products);
     if (GetParam() == Drawn::kInt8Products && !has_int8) return;
     EXPECT_GT(stats()[GetParam() == Drawn::kSkippedKeys ? "sketch" : "int8_matrix"].calls, 10)
         << "too few cases were approximated";
@@ -143,7 +143,7 @@ TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
   });
   if (scaled(120) >= 120 && std::getenv("SPLITFUSE_TEST_SEEDS") == nullptr &&
       GetParam() != Drawn::kSkippedKeys) {
-    EXPECT_GT(rows_of_both_kinds, 1000);
+    EXPECT_GT(rows_of_both_kinds, 500 * std::ssize(tested_isas()));
   }
 }
 

@@ -61,8 +61,7 @@ def test_the_approximation_keeps_the_perplexity(monkeypatch):
     rounded = perplexity(BIN, *options, plugin=True)
     print(f"perplexity {exact} with exact attention, {rounded} with int8 products")
     assert rounded == pytest.approx(exact, rel=0.005)
-    cpu = Path("/proc/cpuinfo").read_text()
-    assert rounded != exact or not ("avx512_bf16" in cpu and "AuthenticAMD" in cpu)
+    assert rounded != exact or "avx512_vnni" not in Path("/proc/cpuinfo").read_text()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from splitfuse.vllm._blocks import sketch_room
 LENGTH, MAX_LENGTH = 2400, 2560
 NUM_BLOCKS = LENGTH // BLOCK_SIZE
 LONG = {"max_position_embeddings": MAX_LENGTH}
-INT8_KERNELS = {"int8_matrix"} if sf.isa() == "avx512_bf16" else set()
+INT8_KERNELS = {"int8_matrix"} if sf.isa() in ("avx512_vnni", "avx512_bf16", "amx") else set()
 NO_EFFECT = "SPLITFUSE_APPROXIMATE=1 has no effect on vLLM's own backend"
 
 

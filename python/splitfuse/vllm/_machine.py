@@ -7,7 +7,7 @@ from splitfuse.vllm import _settings
 
 
 def reason_to_step_aside() -> str | None:
-    """Asks as vLLM does when it picks its matrix instructions, which our kernels lack."""
+    """Asks as vLLM does when it picks its matrix instructions. Ours have never been timed."""
     if _settings.forced():
         return None
     architecture = current_platform.get_cpu_architecture()

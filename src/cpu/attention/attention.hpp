@@ -129,6 +129,7 @@ class Attention {
       if (long_sums_.is_needed()) enter_stretch(block, long_sums_.stretch_of(tile));
       K::with_shape(block, [&](auto shape) { attend_block<decltype(shape)>(block, tile); });
     }
+    kernel_.catch_up();
   }
 
   void enter_stretch(Block& block, int32_t stretch) {
@@ -143,10 +144,11 @@ class Attention {
     const KeyRange keys{static_cast<int32_t>(round_down(range.lo - tile.keys.lo, kStep)),
                         static_cast<int32_t>(round_up(range.hi - tile.keys.lo, kStep))};
     kernel_.template score<S>(block, tile, keys);
-    if (rules_.apply<S>(block, tile, keys, work_.scores)) block.knows_tile_max = false;
+    if (rules_.apply<S>(block, tile, keys, kernel_.scores())) block.knows_tile_max = false;
     kernel_.template accumulate<S>(block, tile, keys);
     if (!non_finite_.empty()) {
-      non_finite_.add_to(block, tile, keys, work_.scores, kernel_.row_stride(),
+      kernel_.catch_up();
+      non_finite_.add_to(block, tile, keys, kernel_.scores(), kernel_.row_stride(),
                          kernel_.channel_stride(block));
     }
   }

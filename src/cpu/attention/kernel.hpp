@@ -27,12 +27,14 @@ concept Kernel = requires(K kernel, const Call& call, const Span& span, const Wo
   K::with_shape(block, [](auto /*Shape<block.width>*/) {});
   K::template kKeyStep<S>;  // `keys` below are multiples of this, which divides `kKeyPadding`.
 
-  kernel.query_words();  // Of a row at `block.queries`: at most twice `work.key_words`.
+  kernel.query_words();  // Of a row at `block.queries`: see `kQueryForms`.
   kernel.load_queries(rows, block);
   kernel.begin_tile(tile, num_rows, prefetcher, ahead);
-  kernel.template score<S>(block, tile, keys);       // To `work.scores`, scaled and in base 2.
+  kernel.template score<S>(block, tile, keys);       // Scaled and in base 2.
+  kernel.scores();                                   // Where they now are.
   kernel.template accumulate<S>(block, tile, keys);  // `softmax`, then weights times values.
-  kernel.row_stride();                               // Both are those of `block.outputs`.
+  kernel.catch_up();    // Until this, `accumulate` may put off its work.
+  kernel.row_stride();  // Both are those of `block.outputs`.
   kernel.channel_stride(block);
   { kernel.outputs_by_row(block) } -> std::same_as<const float*>;  // [row][work.value_words]
 };

@@ -15,7 +15,7 @@
 SPLITFUSE_TARGET_BEGIN
 
 /// Micro-kernels take up to this many keys at once. A tile's last ones may be rows of zeros.
-inline constexpr int kKeyPadding = 16;
+inline constexpr int kKeyPadding = Target::kAmx ? 32 : 16;
 alignas(kCacheLine) inline constexpr std::byte kZeroRow[4 * limits::kMaxHeadDim] = {};
 
 using Addresses = uintptr_t __attribute__((vector_size(sizeof(Floats))));

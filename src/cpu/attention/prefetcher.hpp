@@ -38,9 +38,9 @@ class Prefetcher {
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
   /// out their loads.
   static constexpr bool kStepsInLoops = Target::kPrefetchesInLoops;
-  /// Older cores read at full speed only while their own prefetcher follows a few plain streams.
-  /// Feeding it is worth 7% of a decode on Zen 3, and nothing on Zen 4 or 5.
-  static constexpr bool kFeedsStreams = Target::kFeedsStreams;
+  /// Some cores read at full speed only while their own prefetcher follows a few plain streams.
+  /// Feeding it is worth 7% of a decode on Zen 3, a fifth on Ice Lake, and nothing on Zen 4 or 5.
+  static constexpr int kStreams = Target::kPrefetchStreams;
 
   /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
   /// burst is cheaper than a branch.
@@ -110,12 +110,12 @@ class Prefetcher {
     }
   }
 
-  /// Its two halves take turns.
+  /// Its `kStreams` parts take turns. Each shuffle of its two halves doubles their number.
   SPLITFUSE_INLINE void add_in_streams(const Region& region, int num_heads,
                                        const PagedRows& paged) {
     uintptr_t* const listed = bursts_ + count_;
     add(region, num_heads, paged);
-    if constexpr (kFeedsStreams) {
+    for (int streams = 1; streams < kStreams; streams *= 2) {
       const int64_t half = round_down((bursts_ + count_ - listed) / 2, kAddresses);
       Addresses first_half[kMaxBursts / 2 / kAddresses];
       for (int64_t index = 0; index < half; index += kAddresses) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <utility>
 
 #include "cpu/attention/workspace.hpp"
 #include "cpu/simd/math.hpp"
@@ -40,56 +40,82 @@ SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float
   }
 }
 
-/// Folds a tile's scores into the block's running softmax and writes their weights: floats in the
-/// layout of the scores or, with `Pairs`, bfloat16 with two keys to a word.
-/// `keys` are multiples of `KeyStep`. The values' scales, unless null, go into the weights.
+/// Folds a tile's scores into the block's running softmax, a batch of keys at a time, and writes
+/// their weights: floats in the layout of the scores or, with `Pairs`, bfloat16 with two keys to a
+/// word. The keys are multiples of `KeyStep`.
+template <class S, bool Pairs, int KeyStep, bool Coarse = Pairs>
+class Softmax {
+  static constexpr int kVectors = S::kVectorsPerKey;
+  static constexpr int kBatch = std::min(KeyStep * S::kWidth / kLanes, kAccumulators / 2);
+
+ public:
+  static constexpr int kBatchKeys = kBatch * kLanes / S::kWidth;
+
+  SPLITFUSE_INLINE void start(Block& block, KeyRange keys, const float* scores, float* weights) {
+    raise_maxima<S, kBatch>(block, scores + keys.lo * S::kWidth, scores + keys.hi * S::kWidth,
+                            reference_);
+    left_ = keys;
+    scores_ = scores;
+    target_ = weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
+  }
+
+  [[nodiscard]] bool is_done() const { return left_.empty(); }
+
+  /// With `IsScaled`, the values' scales go into the weights.
+  template <bool IsScaled>
+  SPLITFUSE_INLINE void weigh_batch(const float* value_scales) {
+    const int key = std::exchange(left_.lo, left_.lo + kBatchKeys);
+    Floats weight[kBatch];
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      weight[index] =
+          load(scores_ + key * S::kWidth + index * kLanes) - reference_[index % kVectors];
+    }
+    exp2_each<Coarse>(weight);
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      if (!Pairs || IsScaled) sum_[index % kVectors] += weight[index];
+      if (IsScaled) weight[index] *= S::by_key(value_scales + key + index * kLanes / S::kWidth);
+    }
+    SPLITFUSE_UNROLL
+    for (int index = 0; index < kBatch; ++index) {
+      if constexpr (Pairs) {
+        if (index / kVectors % 2 == 1) continue;
+        weight[index] =
+            round_to_pairs<std::min(S::kWidth, kLanes)>(weight[index], weight[index + kVectors]);
+        // With the sum of the weights as rounded, their rounding cancels where the values agree.
+        if (!IsScaled) sum_[index % kVectors] = add_pairs(weight[index], sum_[index % kVectors]);
+      }
+      store(target_, weight[index]);
+      target_ += kLanes;
+    }
+  }
+
+  /// Weighs all that is left.
+  template <bool IsScaled>
+  SPLITFUSE_INLINE void finish(Block& block, const float* value_scales) {
+    while (!is_done()) weigh_batch<IsScaled>(value_scales);
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector)
+      block.sum[vector] = fma(block.sum[vector], block.decay[vector], sum_[vector]);
+  }
+
+ private:
+  Floats reference_[kVectors] = {};
+  Floats sum_[kVectors] = {};
+  KeyRange left_;
+  const float* scores_ = nullptr;
+  float* target_ = nullptr;
+};
+
+/// All at once. The values' scales may be null.
 template <class S, bool Pairs, int KeyStep, bool Coarse = Pairs>
 [[gnu::noinline, gnu::flatten]] void softmax(Block& block, const float* value_scales, KeyRange keys,
                                              const Workspace& work) {
-  const float* scores = work.scores;
-  constexpr int kVectors = S::kVectorsPerKey;
-  constexpr int kBatch = std::min(KeyStep * S::kWidth / kLanes, kAccumulators / 2);
-  Floats reference[kVectors];
-  raise_maxima<S, kBatch>(block, scores + keys.lo * S::kWidth, scores + keys.hi * S::kWidth,
-                          reference);
-
-  Floats sum[kVectors] = {};
-  float* target = work.weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
-  const auto weigh = [&](auto is_scaled) {
-    for (int key = keys.lo; key < keys.hi; key += kBatch * kLanes / S::kWidth) {
-      Floats weight[kBatch];
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < kBatch; ++index) {
-        weight[index] =
-            load(scores + key * S::kWidth + index * kLanes) - reference[index % kVectors];
-      }
-      exp2_each<Coarse>(weight);
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < kBatch; ++index) {
-        if (!Pairs || is_scaled) sum[index % kVectors] += weight[index];
-        if (is_scaled) weight[index] *= S::by_key(value_scales + key + index * kLanes / S::kWidth);
-      }
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < kBatch; ++index) {
-        if constexpr (Pairs) {
-          if (index / kVectors % 2 == 1) continue;
-          weight[index] =
-              round_to_pairs<std::min(S::kWidth, kLanes)>(weight[index], weight[index + kVectors]);
-          // With the sum of the weights as rounded, their rounding cancels where the values agree.
-          const auto ones = as<Floats>(splat(0x3F803F80));
-          if (!is_scaled)
-            sum[index % kVectors] = dot_pairs(weight[index], ones, sum[index % kVectors]);
-        }
-        store(target, weight[index]);
-        target += kLanes;
-      }
-    }
-  };
-  value_scales != nullptr ? weigh(std::true_type()) : weigh(std::false_type());
-  SPLITFUSE_UNROLL
-  for (int vector = 0; vector < kVectors; ++vector) {
-    block.sum[vector] = fma(block.sum[vector], block.decay[vector], sum[vector]);
-  }
+  Softmax<S, Pairs, KeyStep, Coarse> all;
+  all.start(block, keys, work.scores, work.weights);
+  value_scales != nullptr ? all.template finish<true>(block, value_scales)
+                          : all.template finish<false>(block, nullptr);
 }
 
 SPLITFUSE_TARGET_END

@@ -8,6 +8,8 @@
 SPLITFUSE_TARGET_BEGIN
 
 inline constexpr int kLine = kCacheLine / 4;  ///< In 32-bit words.
+/// A row's query may take this many times `key_words`, as a kernel keeps it in several types.
+inline constexpr int kQueryForms = Target::kAmx ? 4 : 2;
 
 /// One thread's scratch. Without a `base` it only counts its bytes.
 struct Workspace {
@@ -27,7 +29,7 @@ struct Workspace {
     take(staging, kRowStep * (key_words + value_words));
     take(of_kernel, kernel_words(*this));
     take(blocks, num_rows / 4);
-    take(rows, num_rows * (2 * key_words + value_words));
+    take(rows, num_rows * (kQueryForms * key_words + value_words));
     take(totals, num_rows * (value_dim + 2));
     take(converted, kMaxTileKeys * (key_words + value_words));
   }

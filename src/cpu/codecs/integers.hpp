@@ -5,7 +5,7 @@
 // The call gives a vector of int16, in the decoder's own order; `to_order` moves floats likewise.
 // `pair` gives two rows' int16 paired channel by channel, and `unpair` sorts the sums of those.
 // `quads` gives as many channels as bytes, plus 128, in the order of `to_quads`. Each half of them
-// is repeated across a vector.
+// is repeated across a vector. `bytes` gives a vector of signed bytes in order, or half of one.
 
 #include "cpu/codecs/int4.hpp"
 #include "cpu/codecs/rows.hpp"
@@ -45,6 +45,11 @@ struct Int8Integers {
             as<Floats>(load_quarter(row + 2 * word + kLanes) ^ kByteOffsets)};
   }
   SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) { return {first, second}; }
+
+  template <bool Whole>
+  SPLITFUSE_INLINE static Ints bytes(const std::byte* row, int64_t channel) {
+    return Whole ? load<Ints>(row + channel) : load_half(row + channel);
+  }
 };
 
 /// Its order is every fourth channel from 0 on, then from 1, 2 and 3, which takes only shifts.
@@ -96,10 +101,19 @@ struct Int4Integers {
   SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) {
     return unzip(first, second, LaneIndices{});
   }
+
+  template <bool Whole>
+  SPLITFUSE_INLINE static Ints bytes(const std::byte* row, int64_t channel) {
+    const std::byte* first = row + static_cast<uint64_t>(channel) / 2;
+    const Ints packed = Whole ? load_half(first) : splat(load<int32_t>(first));
+    const Bits indices = as<Bits>(zip_bytes(packed, packed >> 4)) & 0x0F0F0F0F;
+    return as<Ints>(look_up_int8(as<Bits>(load_quad(kInt4Levels.data())), indices));
+  }
 };
 
 inline bool has_integers(const PagedRows& rows) {
-  return (Int8Integers::reads(rows) || Int4Integers::reads(rows)) && rows.dim % kInt16Lanes == 0;
+  constexpr int kStep = Target::kSignedByteDot ? 2 * kInt16Lanes : kInt16Lanes;
+  return (Int8Integers::reads(rows) || Int4Integers::reads(rows)) && rows.dim % kStep == 0;
 }
 
 template <class Use>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads rows as bfloat16 pairs, for `dot_pairs`, where bfloat16 holds their numbers exactly.
+// Reads rows as bfloat16 pairs, where bfloat16 holds their numbers exactly.
 
 #include <bit>
 #include <type_traits>
@@ -16,7 +16,8 @@ struct Float8Table : Float8Decoder {
   const ByteTable* table;
 
   static bool reads(const PagedRows& rows) {
-    return is_float8(rows) && rows.channel_scale == nullptr && Target::looks_up_bytes();
+    return Target::kByteTables && is_float8(rows) && rows.channel_scale == nullptr &&
+           this_cpu().vbmi;
   }
   static Float8Table of(const PagedRows& rows, int64_t head) {
     static constexpr auto kTableOf = [](const Float8& type) {
@@ -43,8 +44,10 @@ inline bool fits_pairs(const PagedRows& rows) {
 /// Calls use(decoder) for one head of rows that fit pairs.
 template <class Use>
 SPLITFUSE_INLINE void with_exact_decoder(const PagedRows& rows, int64_t head, const Use& use) {
-  with_first_that_reads<Decoder<BFloat16>, Decoder<int8_t>, Int4Decoder, Float8Table>(rows, head,
-                                                                                      use);
+  if constexpr (Target::kByteTables) {
+    if (Float8Table::reads(rows)) return use(Float8Table::of(rows, head));
+  }
+  with_first_that_reads<Decoder<BFloat16>, Decoder<int8_t>, Int4Decoder>(rows, head, use);
 }
 
 /// Reads a key as pairs of neighbouring channels.

@@ -1,6 +1,6 @@
 #pragma once
 
-// The matrix kernel with int16 products, for a CPU that has no bfloat16 ones. Each product of a
+// The matrix kernel with int16 products, for a CPU with no fast bfloat16 ones. Each product of a
 // block and a tile goes back to floats unless a bound shows that rounding keeps the accuracy
 // promise.
 
@@ -8,16 +8,26 @@
 
 #include "cpu/kernels/int16_rounding.hpp"
 #include "cpu/kernels/rounding_matrix.hpp"
+#include "cpu/kernels/streaming.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
 /// After a block's queries come the same as int16, each row's unit, and the block's `Norms`.
-class Int16MatrixKernel : public RoundingMatrixKernel {
+class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
  public:
   static constexpr const char* kName = "int16_matrix";
   static constexpr bool kIsAvailable = Target::kInt16Matrix;
 
-  static bool serves(const Call& call, const Span& /*span*/) { return may_round(call); }
+  /// Each part of a row must be padded to whole vectors of int16. It repays its packing with fewer
+  /// rows than floats do.
+  static bool serves(const Call& call, const Span& span) {
+    const KeyWords words(call, false);
+    const int64_t rows = call.rows_of(span);
+    const bool has_rows = !StreamingKernel::serves(call, span) ||
+                          (rows >= kMaxWidth && round_up(rows, kLanes) - rows <= rows / 7);
+    return has_rows && may_round(call) && words.stride % kInt16Lanes == 0 &&
+           words.rope_word % kInt16Lanes == 0 && round_up(call.value_dim, kLine) % kInt16Lanes == 0;
+  }
   static int64_t scratch_words(const Workspace& work) {
     return MatrixKernel::scratch_words(work) * 3 / 2;
   }
@@ -100,7 +110,7 @@ class Int16MatrixKernel : public RoundingMatrixKernel {
     for (int first = 0; first < keys.hi; first += kKeys) {
       ahead_.advance(words_.stride);
       Ints sums[kKeys][kVectors] = {};
-      const float* line = int16_keys_ + key_offset(words_, first, 0) / 2;
+      const float* line = int16_keys_ + Int16Keys::offset_of(words_, first, 0);
       const float* rows = queries;
       do {
         multiply_unrolled<true, kLanes, 1, kLanes>(sums, rows, line);

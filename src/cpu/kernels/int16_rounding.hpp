@@ -13,6 +13,7 @@
 #include <array>
 #include <type_traits>
 
+#include "cpu/codecs/integers.hpp"
 #include "cpu/kernels/packing.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -149,7 +150,7 @@ SPLITFUSE_INLINE void round_weights(float* weights, int keys, Floats (&units)[S:
   });
 }
 
-/// A line of a row's channels, by their parity.
+/// A line of a row's channels, by their parity. Here a line is as many as fill a vector of int16.
 template <class Decode>
 SPLITFUSE_INLINE EvenOdd read_line(Decode decode, const std::byte* row, int64_t channel) {
   if constexpr (std::is_same_v<Decode, Decoder<BFloat16>>) {
@@ -171,11 +172,11 @@ SPLITFUSE_INLINE EvenOdd read_last_line(Decode decode, const std::byte* row, int
   return unzip(decode(row, channel, dim), second, LaneIndices{});
 }
 
-/// Calls use(channel, read) for each line of a array's channels, where read(row) gives that line.
+/// Calls use(channel, read) for each line of an array's channels, where read(row) gives that line.
 template <class Decode, class Use>
 SPLITFUSE_INLINE void for_each_line(Decode decode, int64_t dim, const Use& use) {
   int64_t channel = 0;
-  for (; channel + kLine <= dim; channel += kLine) {
+  for (; channel + kInt16Lanes <= dim; channel += kInt16Lanes) {
     use(channel, [&](const std::byte* row) { return read_line(decode, row, channel); });
   }
   if (channel < dim) {
@@ -198,9 +199,14 @@ template <class Decode>
   return sum_each(squares);
 }
 
-/// A tile's keys, as [panel of keys][line of the depth][key in the panel][8 pairs of channels].
+/// A tile's keys, as [panel of keys][line of the depth][key in the panel][pairs of channels].
 class Int16Keys {
  public:
+  /// Of a key's line that starts at `channel`.
+  static int64_t offset_of(const KeyWords& words, uint32_t key, uint32_t channel) {
+    return (key / kPanel * words.stride + channel) / 2 * kPanel + key % kPanel * kLanes;
+  }
+
   /// The tile must have no padding.
   void round(const KeyTile& tile, const KeyWords& words, float* target, Prefetcher::Cursor& ahead) {
     const KeySource& source = tile.source();
@@ -226,8 +232,7 @@ class Int16Keys {
       const Floats unit = unit_for(norm, fits_pairs(source.keys));
       Floats errors{};
       for_each_part(first, [&](auto decode, auto rows, int dim, int word) {
-        errors +=
-            round_panel(decode, rows, dim, 1 / unit, target + key_offset(words, first, word) / 2);
+        errors += round_panel(decode, rows, dim, 1 / unit, target + offset_of(words, first, word));
       });
       const Floats scale = source.key_scale ? load(tile.key_scales + first) : splat(1.0F);
       store(units + first, unit * scale);
@@ -264,14 +269,14 @@ class Int16Keys {
   }
 };
 
-/// A tile's values, as [line of channels][parity][pair of keys][8 channels of that parity].
+/// A tile's values, as [line of channels][parity][pair of keys][channels of that parity].
 class Int16Values {
  public:
   /// The tile must have no padding. False if it needs floats.
   bool round(const KeyTile& tile, float* target, Prefetcher::Cursor& ahead) {
     const PagedRows& paged = tile.source().values;
     const int keys = tile.size();
-    const auto channels = static_cast<int>(round_up(paged.dim, kLine));
+    const auto channels = static_cast<int>(round_up(paged.dim, kInt16Lanes));
     float energies[limits::kMaxHeadDim];
     std::fill_n(energies, channels, 0.0F);
     Floats largest{};
@@ -307,7 +312,8 @@ class Int16Values {
 
   /// The channel that comes at `index` in this order.
   static int channel_at(unsigned index) {
-    return static_cast<int>(index / kLine * kLine + index % kLanes * 2 + index / kLanes % 2);
+    return static_cast<int>(index / kInt16Lanes * kInt16Lanes + index % kLanes * 2 +
+                            index / kLanes % 2);
   }
 
   /// For the prefetcher: as for packing keys, one per four vectors.

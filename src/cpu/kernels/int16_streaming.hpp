@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/kernels/byte_products.hpp"
 #include "cpu/kernels/int16_rounding.hpp"
 #include "cpu/kernels/integer_products.hpp"
 #include "cpu/kernels/streaming.hpp"
@@ -29,7 +30,7 @@ struct Rounder {
 class Int16StreamingKernel : public StreamingKernel {
  public:
   static constexpr const char* kName = "int16_streaming";
-  static constexpr bool kIsAvailable = Target::kInt16Dot;
+  static constexpr bool kIsAvailable = Target::kInt16Dot || Target::kSignedByteDot;
 
   Int16StreamingKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : StreamingKernel(call, work, num_rows, false) {}
@@ -64,6 +65,7 @@ class Int16StreamingKernel : public StreamingKernel {
       worst_error = std::isnan(error) ? kInfinity : std::max(worst_error, error);
     }
     state.score_error = worst_error * kLargestByte * std::abs(call_.scale);
+    if (Target::kSignedByteDot) split_queries(int16_queries(block), block.width, words_.stride / 2);
   }
 
   template <class S>
@@ -87,6 +89,7 @@ class Int16StreamingKernel : public StreamingKernel {
 
  private:
   static constexpr float kLargestByte = 128;
+  static constexpr float kLargestWeight = Target::kSignedByteDot ? kLargestTwoDigits : 32767;
   /// All three are for the worst case. On normal numbers the errors are twenty times smaller.
   /// Scores and sums share half of the promise, and the other half is for rounding the output.
   static constexpr float kLargestError = 3.8e-3F;
@@ -117,6 +120,10 @@ class Int16StreamingKernel : public StreamingKernel {
       if constexpr (scores_by_digits(S::kWidth)) {
         score_by_digits(decode, queries, state_of(block).offsets, num_words, tile, keys.hi, writer,
                         ahead_);
+      } else if constexpr (Target::kSignedByteDot) {
+        with_rows<S>(block, [&](auto rows) {
+          score_by_bytes<S, rows>(decode, queries, call_.head_dim, tile, writer, ahead_);
+        });
       } else {
         with_rows<S>(block, [&](auto rows) {
           score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer, ahead_);
@@ -157,7 +164,7 @@ class Int16StreamingKernel : public StreamingKernel {
         offsets +=
             put_digits(one, target + row * 4) + put_digits(other, target + 2 * kLanes + row * 4);
       } else {
-        Decode::to_order(first, second);
+        if (!Target::kSignedByteDot) Decode::to_order(first, second);
         const auto [even, odd] = unzip(first, second, LaneIndices{});
         store(target + row * kLanes, pair_int16(even, odd));
       }
@@ -194,7 +201,7 @@ class Int16StreamingKernel : public StreamingKernel {
   [[gnu::noinline]] bool try_int16_values(Block& block, const KeyTile& tile) {
     const int count = tile.size() * S::kWidth;
     const Floats largest = max_across<S::kWidth>(largest_of(work_.weights, count));
-    Rounder rounder{32767 / largest};
+    Rounder rounder{kLargestWeight / largest};
     for (int index = 0; index < count; index += 2 * kLanes) {
       const float* weights = work_.weights + index;
       const float* dither = &kDither[index / S::kWidth];
@@ -208,10 +215,15 @@ class Int16StreamingKernel : public StreamingKernel {
     Prefetcher::Cursor ahead = ahead_;
     with_rows<S>(block, [&](auto rows) {
       with_integers(call_.cache.values, [&](auto decode) {
-        sum_int16_values<S, rows>(decode, work_.of_kernel, tile, dim, work_.staging, ahead);
+        if constexpr (Target::kSignedByteDot) {
+          sum_values_by_bytes<S, rows>(decode, work_.of_kernel, work_.of_kernel + count / 2, tile,
+                                       dim, work_.staging, ahead);
+        } else {
+          sum_int16_values<S, rows>(decode, work_.of_kernel, tile, dim, work_.staging, ahead);
+        }
       });
     });
-    const Floats units = largest * (1 / 32767.0F);
+    const Floats units = largest * (1 / kLargestWeight);
     if (!sums_are_close<S>(block, sum_across<S::kWidth>(rounder.error), units)) return false;
 
     for (int row = 0; row < block.num_rows; ++row) {

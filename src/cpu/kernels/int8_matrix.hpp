@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "cpu/kernels/amx_products.hpp"
 #include "cpu/kernels/int8_rounding.hpp"
 #include "cpu/kernels/rounding_matrix.hpp"
 
@@ -29,36 +30,54 @@ SPLITFUSE_INLINE void multiply_bytes(Ints (&sums)[Columns][Vectors], const float
   }
 }
 
-class Int8MatrixKernel : public RoundingMatrixKernel {
+/// The same for sums that tile registers have stored.
+template <int Columns, int Vectors>
+SPLITFUSE_INLINE void add_stored(Ints (&sums)[Columns][Vectors], const float* stored) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Columns * Vectors; ++index)
+    sums[index / Vectors][index % Vectors] += load<Ints>(stored + index * kLanes);
+}
+
+/// Fewer do not repay the rounding of a tile.
+inline constexpr int kLeastInt8Rows = 128;
+
+template <class Exact>
+class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
+  using Base = RoundingMatrixKernel<Exact>;
+  using Base::ahead_, Base::call_, Base::factor_, Base::packed_values_, Base::value_pairs_,
+      Base::words_, Base::work_;
+
  public:
   static constexpr const char* kName = "int8_matrix";
-  static constexpr bool kIsAvailable = Target::kByteDot;
-  /// Fewer do not repay the rounding of a tile.
-  static constexpr int kLeastRows = 128;
+  static constexpr bool kIsAvailable = Target::kByteDot && Exact::kIsAvailable;
 
   /// A gap before the keys' rotary part would overflow a block's room for its queries.
   static bool serves(const Call& call, const Span& span) {
-    return call.products == Products::kInt8 && call.rows_of(span) >= kLeastRows &&
-           (!call.cache.rope || call.cache.keys.dim % (2 * kLine) == 0);
+    return call.products == Products::kInt8 && call.rows_of(span) >= kLeastInt8Rows &&
+           (!call.cache.rope || call.cache.keys.dim % (2 * kLine) == 0) &&
+           Exact::serves(call, span);
   }
   static int64_t scratch_words(const Workspace& work) {
-    return MatrixKernel::scratch_words(work) * 5 / 4;
+    return Exact::scratch_words(work) +
+           kMaxTileKeys * (Int8Keys::words_for(work.key_words) + work.value_words / 4);
   }
 
   Int8MatrixKernel(const Call& call, const Workspace& work, int64_t num_rows)
-      : RoundingMatrixKernel(call, work, num_rows),
+      : Base(call, work, num_rows),
         floats_(call, false),
-        int8_keys_(work.of_kernel + MatrixKernel::scratch_words(work)),
-        int8_values_(int8_keys_ + kMaxTileKeys * work.key_words / 4) {
-    tile_keys_ = kMaxTileKeys;
+        byte_words_(Int8Keys::words_for(floats_.stride)),
+        int8_keys_(work.of_kernel + Exact::scratch_words(work)),
+        int8_values_(int8_keys_ + kMaxTileKeys * byte_words_) {
+    this->tile_keys_ = kMaxTileKeys;
   }
 
   [[nodiscard]] int64_t query_words() const { return offsets_at() + 1; }
 
   void load_queries(const ItemRows& rows, const Block& block) const {
-    if (words_.pairs) MatrixKernel::load_queries(rows, block);
+    if (words_.pairs) Exact::load_queries(rows, block);
     rows.load_queries(block, floats_, work_.staging);
     transpose(work_.staging, block.width, floats_.stride, part(block, floats_at()));
+    std::fill(part(block, bytes_at() + floats_.stride / 4), part(block, units_at()), 0.0F);
     for (int first = 0; first < block.width; first += kLanes) {
       for (int word = 0; word < floats_.stride; ++word)
         store(work_.staging + word * kLanes, load(part(block, floats_at() + word) + first));
@@ -75,18 +94,20 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     value_pairs_ = values_in_pairs(call_, tile);
-    begin_unpacked(
-        prefetcher.start(ahead, product_rounds(tile, num_rows) + packing_rounds(tile, floats_)));
+    const int64_t products = this->MatrixKernel::product_rounds(tile, num_rows);
+    this->begin_unpacked(prefetcher.start(ahead, products + packing_rounds(tile, floats_)));
   }
 
   template <class S>
   void score(Block& block, const KeyTile& tile, KeyRange keys) {
-    is_rounded(block, tile) ? score_int8<S>(block) : score_exactly<S>(block, tile, keys);
+    if (is_rounded(block, tile)) return score_int8<S>(block);
+    this->template score_exactly<S>(block, tile, keys);
   }
 
   template <class S>
   void accumulate(Block& block, const KeyTile& tile, KeyRange keys) {
-    is_rounded(block, tile) ? accumulate_int8<S>(block) : accumulate_exactly<S>(block, tile, keys);
+    if (is_rounded(block, tile)) return accumulate_int8<S>(block);
+    this->template accumulate_exactly<S>(block, tile, keys);
   }
 
  private:
@@ -94,24 +115,30 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
 
   // A block's queries, in words of each row: as pairs if exact tiles want those, as floats, as
   // bytes, the step of those, and what makes up for the keys' offset.
-  [[nodiscard]] int floats_at() const { return words_.pairs ? words_.stride : 0; }
+  [[nodiscard]] int floats_at() const { return words_.pairs ? Exact::query_words() : 0; }
   [[nodiscard]] int bytes_at() const { return floats_at() + floats_.stride; }
-  [[nodiscard]] int units_at() const { return bytes_at() + floats_.stride / 4; }
+  [[nodiscard]] int units_at() const { return bytes_at() + byte_words_; }
   [[nodiscard]] int offsets_at() const { return units_at() + 1; }
   static float* part(const Block& block, int64_t word) {
     return block.queries + word * block.width;
   }
 
   bool is_rounded(const Block& block, const KeyTile& tile) {
-    return rounds_once(block, tile, [&] {
-      forget_packing();
+    return this->rounds_once(block, tile, [&] {
+      this->forget_packing();
       with_values<false>(tile, false, [&](auto /*pairs*/, auto decode) {
         pack_values<false>(tile, decode, packed_values_);
       });
       if (!values_.round(tile, packed_values_, int8_values_)) return false;
       pack_keys(tile, floats_, work_.of_kernel, ahead_);
-      return keys_.round(tile, floats_, work_.of_kernel, !call_.basis.rotates, work_.staging,
-                         int8_keys_);
+      if (!keys_.round(tile, floats_, work_.of_kernel, !call_.basis.rotates, work_.staging,
+                       int8_keys_))
+        return false;
+      if constexpr (Target::kAmx) {  // The values follow the keys.
+        const int words = kMaxTileKeys * (byte_words_ + work_.value_words / 4);
+        transpose_squares(int8_keys_, words / kSquare, ahead_, 0);
+      }
+      return true;
     });
   }
 
@@ -134,8 +161,12 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
 
   template <class S>
   [[gnu::noinline]] void score_int8(Block& block) {
-    constexpr int kKeys = kKeyStep<S>;
+    constexpr int kKeys = MatrixKernel::kKeyStep<S>;
     constexpr int kVectors = S::kVectorsPerKey;
+    if constexpr (Target::kAmx) {
+      multiply_strips<S, Operands::kUnsignedAndSignedBytes>(
+          int8_keys_, kMaxTileKeys, byte_words_ / kLine, part(block, bytes_at()), work_.scores);
+    }
     Floats of_mean[kVectors];
     score_mean<S>(block, of_mean);
     Floats largest[kVectors];
@@ -149,12 +180,16 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
       for (int index = 0; index < kAccumulators; ++index)
         sums[index / kVectors][index % kVectors] =
             load<Ints>(units + S::kWidth + index % kVectors * kLanes);
-      const float* line = int8_keys_ + value_offset(floats_.stride / 4, 0, first);
-      const float* rows = part(block, bytes_at());
-      do {
-        multiply_bytes<true>(sums, rows, line);
-        line += kPanel * 4;
-      } while ((rows += 4 * S::kWidth) != units);
+      if constexpr (Target::kAmx) {
+        add_stored(sums, score);
+      } else {
+        const float* line = int8_keys_ + value_offset(byte_words_, 0, first);
+        const float* rows = part(block, bytes_at());
+        do {
+          multiply_bytes<true>(sums, rows, line);
+          line += kPanel * 4;
+        } while ((rows += 4 * S::kWidth) != units);
+      }
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) {
         SPLITFUSE_UNROLL
@@ -215,18 +250,26 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
 
   template <class S>
   [[gnu::noinline]] void accumulate_int8(Block& block) {
-    constexpr int kChannels = kKeyStep<S>;
+    constexpr int kChannels = MatrixKernel::kKeyStep<S>;
     constexpr int kVectors = S::kVectorsPerKey;
     constexpr int kSteps = kMaxTileKeys / 4;
     Floats units[kVectors];
     weigh<S>(block, units);
+    if constexpr (Target::kAmx) {
+      multiply_strips<S, Operands::kSignedAndUnsignedBytes>(
+          int8_values_, work_.value_words, kSteps / kLine, work_.weights, work_.staging);
+    }
     float* output = block.outputs;
     for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
       ahead_.advance(kMaxTileKeys / (value_pairs_ ? 2 : 1));
       Ints sums[kChannels][kVectors] = {};
-      const float* values = int8_values_ + value_offset(kSteps, 0, channel);
-      for (int step = 0; step < kSteps; step += 4)
-        multiply_bytes<false>(sums, work_.weights + step * S::kWidth, values + step * kPanel);
+      if constexpr (Target::kAmx) {
+        add_stored(sums, work_.staging + channel * S::kWidth);
+      } else {
+        const float* values = int8_values_ + value_offset(kSteps, 0, channel);
+        for (int step = 0; step < kSteps; step += 4)
+          multiply_bytes<false>(sums, work_.weights + step * S::kWidth, values + step * kPanel);
+      }
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {
         SPLITFUSE_UNROLL
@@ -239,7 +282,9 @@ class Int8MatrixKernel : public RoundingMatrixKernel {
     }
   }
 
+  TileShapesScope shapes_;
   KeyWords floats_;
+  int byte_words_;  ///< Of a rounded query or key.
   float* int8_keys_;
   float* int8_values_;
   Int8Keys keys_;

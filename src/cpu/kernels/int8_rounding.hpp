@@ -48,6 +48,11 @@ SPLITFUSE_INLINE Floats round_columns(float* columns, int dim, bool rotates, con
 /// Keys share much, such as a bias, and what they share then takes none of their 8 bits.
 class Int8Keys {
  public:
+  /// Of a key with so many channels. Tile registers take whole lines, padded with any bytes.
+  static int words_for(int channels) {
+    return static_cast<int>(round_up(channels / 4, Target::kAmx ? kLine : 1));
+  }
+
   /// From the tile as `pack_keys` leaves it in floats. False if a key is not finite.
   /// `columns` is room for a vector of keys.
   [[gnu::noinline]] bool round(const KeyTile& tile, const KeyWords& words, const float* packed,
@@ -65,8 +70,9 @@ class Int8Keys {
       }
       store(mean + word, (sums[0] + sums[1] + sums[2] + sums[3]) / static_cast<float>(tile.size()));
     }
+    const int panel_words = words_for(words.stride) * kLanes;
     Floats nan_check{};
-    for (int first = 0; first < tile.size(); first += kLanes, target += words.stride / 4 * kLanes) {
+    for (int first = 0; first < tile.size(); first += kLanes, target += panel_words) {
       for (int word = 0; word < words.stride; word += kLanes) {
         Floats square[kLanes];
         SPLITFUSE_UNROLL

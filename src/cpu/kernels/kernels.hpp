@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cpu/attention/kernel.hpp"
+#include "cpu/kernels/amx_matrix.hpp"
 #include "cpu/kernels/int16_matrix.hpp"
 #include "cpu/kernels/int16_streaming.hpp"
 #include "cpu/kernels/int8_matrix.hpp"
@@ -27,7 +28,8 @@ struct FirstThatServes {
   }
 };
 
-using Kernels = FirstThatServes<Int8MatrixKernel, Int16StreamingKernel, StreamingKernel,
-                                Int16MatrixKernel, MatrixKernel>;
+using Kernels =
+    FirstThatServes<Int8MatrixKernel<AmxKernel>, Int8MatrixKernel<MatrixKernel>, AmxKernel,
+                    Int16StreamingKernel, Int16MatrixKernel, StreamingKernel, MatrixKernel>;
 
 SPLITFUSE_TARGET_END

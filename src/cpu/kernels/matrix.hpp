@@ -8,6 +8,7 @@
 #include "cpu/attention/softmax.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/products.hpp"
+#include "cpu/kernels/squares.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
@@ -75,6 +76,8 @@ class MatrixKernel {
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
   [[nodiscard]] int query_words() const { return words_.stride; }
+  [[nodiscard]] float* scores() const { return work_.scores; }
+  static void catch_up() {}
   [[nodiscard]] static int64_t row_stride() { return 1; }
   [[nodiscard]] static int64_t channel_stride(const Block& block) { return block.width; }
 
@@ -94,6 +97,8 @@ class MatrixKernel {
   void load_queries(const ItemRows& rows, const Block& block) const {
     rows.load_queries(block, words_, work_.staging);
     transpose(work_.staging, block.width, words_.stride, block.queries);
+    if (Target::kBf16Squares && words_.pairs)
+      with_shape(block, [&]<class S>(S) { zip_steps<S::kWidth>(block.queries, words_.stride); });
   }
 
   [[nodiscard]] const float* outputs_by_row(const Block& block) const {
@@ -104,7 +109,7 @@ class MatrixKernel {
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     value_pairs_ = values_in_pairs(call_, tile);
     ahead_ = prefetcher.start(ahead, product_rounds(tile, num_rows) + packing_rounds(tile, words_));
-    pack_keys(tile, words_, work_.of_kernel, ahead_);
+    pack_tile_keys(tile, ahead_);
     pack_tile_values(tile);
   }
 
@@ -128,9 +133,31 @@ class MatrixKernel {
     return key_words <= 128 ? 64 : 32;
   }
 
+  void pack_tile_keys(const KeyTile& tile, Prefetcher::Cursor& ahead) const {
+    pack_keys(tile, words_, work_.of_kernel, ahead);
+    if (Target::kBf16Squares && words_.pairs)
+      zip_keys(work_.of_kernel, int64_t{tile.padded_size()} * words_.stride);
+  }
+
   void pack_tile_values(const KeyTile& tile) const {
-    with_values(tile, value_pairs_,
-                [&](auto pairs, auto decode) { pack_values<pairs>(tile, decode, packed_values_); });
+    with_values<kHasPairs>(tile, value_pairs_, [&](auto pairs, auto decode) {
+      pack_values<pairs>(tile, decode, packed_values_);
+    });
+    if (Target::kBf16Squares && value_pairs_)
+      zip_steps<kPanel>(packed_values_, tile.padded_size() / 2 * work_.value_words / kPanel);
+  }
+
+  template <bool Pairs>
+  static constexpr bool kInSquares = Pairs&& Target::kBf16Squares;
+
+  template <bool Pairs, int StepStride, int ColumnStride, class Sums>
+  SPLITFUSE_INLINE static void add_products(Sums& sums, const float* rows, const float* scalars,
+                                            int steps) {
+    if constexpr (kInSquares<Pairs>) {
+      multiply_squares<StepStride, ColumnStride>(sums, rows, scalars, steps);
+    } else {
+      multiply<Pairs, StepStride, ColumnStride>(sums, rows, scalars, steps);
+    }
   }
 
   [[nodiscard]] int64_t product_rounds(const KeyTile& tile, int num_rows) const {
@@ -151,10 +178,11 @@ class MatrixKernel {
       const float* line = work_.of_kernel + key_offset(words_, first, 0);
       int word = 0;
       do {
-        multiply<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
-                                  std::min(kLine, num_words - word));
+        add_products<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
+                                      std::min(kLine, num_words - word));
         line += kPanel * kLine;
       } while ((word += kLine) < num_words);
+      if constexpr (kInSquares<Pairs>) sort_squares(sums);
       float* score = work_.scores + first * S::kWidth;
       const Floats factor = splat(factor_);
       SPLITFUSE_UNROLL
@@ -185,13 +213,16 @@ class MatrixKernel {
     const int first = keys.lo / kKeysPerStep;
     const int steps = (keys.hi - keys.lo) / kKeysPerStep;
     const int tile_steps = tile.padded_size() / kKeysPerStep;
+    if constexpr (kInSquares<Pairs>) zip_steps<S::kWidth>(work_.weights + first * S::kWidth, steps);
     float* output = block.outputs;
     for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
       // A tile is summed from zero, which keeps rounding from piling up over a long request.
       Floats sums[kChannels][S::kVectorsPerKey] = {};
       ahead_.advance(steps);
-      multiply<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth,
-                                 packed_values_ + value_offset(tile_steps, first, channel), steps);
+      add_products<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth,
+                                     packed_values_ + value_offset(tile_steps, first, channel),
+                                     steps);
+      if constexpr (kInSquares<Pairs>) sort_squares(sums);
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {
         SPLITFUSE_UNROLL

@@ -62,7 +62,7 @@ inline void pack_keys(const KeyTile& tile, const KeyWords& words, float* packed,
                       Prefetcher::Cursor& ahead) {
   const auto pack_part = [&](const PagedRows& paged, const KeyTile::Rows& rows, int begin,
                              int end) {
-    with_keys(paged, tile.head, words.pairs, [&](auto /*pairs*/, auto read) {
+    with_keys<kHasPairs>(paged, tile.head, words.pairs, [&](auto /*pairs*/, auto read) {
       pack_key_words(tile, rows, paged.dim, words, begin, end, read, packed, ahead);
     });
   };
@@ -75,7 +75,7 @@ inline void pack_keys(const KeyTile& tile, const KeyWords& words, float* packed,
 template <bool Pairs, class Decode>
 [[gnu::noinline]] void pack_values(const KeyTile& tile, Decode decode, float* packed) {
   constexpr int kKeys = Pairs ? 2 : 1;
-  constexpr int kGroup = kKeyPadding / kKeys;  // Their lines are used up before the next come in.
+  constexpr int kGroup = 16 / kKeys;  // Their lines are used up before the next come in.
   const int dim = tile.source().values.dim;
   const int steps = tile.padded_size() / kKeys;
   for (int first = 0; first < steps; first += kGroup) {
@@ -96,7 +96,7 @@ template <bool Pairs, class Decode>
           return channel < dim ? decode(rows[key], channel, dim) : Floats{};
         };
         Floats value = read(step * kKeys);
-        if constexpr (Pairs) value = round_to_pairs<kLanes>(value, read(step * 2 + 1));
+        if constexpr (Pairs) value = pair_lanes(value, read(step * 2 + 1));
         store(target + step * kPanel, value);
       }
     }

@@ -26,11 +26,16 @@ requires Pairs SPLITFUSE_INLINE Ints multiply_add(Floats a, Floats b, Ints sum) 
   return dot_int16(a, b, sum);
 }
 
+/// Whether bfloat16 holds every key of the call exactly.
+inline bool all_keys_fit_pairs(const Call& call) {
+  return fits_pairs(call.cache.keys) && fits_pairs(call.sinks.keys) &&
+         fits_pairs(call.new_kv.keys) && !call.converts_rows();
+}
+
 /// Only where nothing is rounded: an outlier channel would magnify the error.
 inline bool keys_in_pairs(const Call& call) {
-  return Target::kBf16Dot && call.q.dtype == DType::kBFloat16 && fits_pairs(call.cache.keys) &&
-         fits_pairs(call.sinks.keys) && fits_pairs(call.new_kv.keys) && !call.basis.rotates &&
-         !call.converts_rows();
+  return Target::kBf16Dot && call.q.dtype == DType::kBFloat16 && !call.basis.rotates &&
+         all_keys_fit_pairs(call);
 }
 
 /// Rounding the weights costs a row about 2e-3, which the promise for these caches allows.
@@ -41,9 +46,9 @@ inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
 }
 
 /// Calls use(pairs, decoder) for a part of the keys, with `pairs` as a constant.
-template <class Use>
+template <bool MayPair = Target::kBf16Dot, class Use>
 SPLITFUSE_INLINE void with_keys(const PagedRows& paged, int64_t head, bool pairs, const Use& use) {
-  if constexpr (Target::kBf16Dot) {
+  if constexpr (MayPair) {
     if (pairs) {
       return with_exact_decoder(paged, head, [&]<class Decode>(Decode decode) {
         use(std::true_type(), PairDecoder<Decode>{decode});

@@ -7,11 +7,14 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// For a kernel that rounds some tiles to integers, and leaves the others to the matrix kernel.
+/// For a kernel that rounds some tiles to integers, and leaves the others to a matrix kernel.
 /// Each form of a tile is made when a block first wants it.
-class RoundingMatrixKernel : public MatrixKernel {
+template <class Exact>
+class RoundingMatrixKernel : public Exact {
  protected:
-  using MatrixKernel::MatrixKernel;
+  using Exact::ahead_;
+  using Exact::Exact;
+  using Exact::tile_keys_;
 
   void begin_unpacked(Prefetcher::Cursor ahead) {
     ahead_ = ahead;
@@ -34,15 +37,16 @@ class RoundingMatrixKernel : public MatrixKernel {
   void score_exactly(Block& block, const KeyTile& tile, KeyRange keys) {
     if (!std::exchange(has_exact_keys_, true)) {
       Prefetcher::Cursor again = ahead_;  // The rounds allow for one form of the keys.
-      pack_keys(tile, words_, work_.of_kernel, again);
+      Exact::pack_tile_keys(tile, again);
     }
-    MatrixKernel::score<S>(block, tile, keys);
+    Exact::template score<S>(block, tile, keys);
   }
 
   template <class S>
   void accumulate_exactly(Block& block, const KeyTile& tile, KeyRange keys) {
-    if (!std::exchange(has_exact_values_, true)) pack_tile_values(tile);
-    MatrixKernel::accumulate<S>(block, tile, keys);
+    if (!std::exchange(has_exact_values_, true)) Exact::pack_tile_values(tile);
+    Exact::template accumulate<S>(block, tile, keys);
+    Exact::catch_up();  // The next block may round the tile, in the same memory.
   }
 
  private:

@@ -48,6 +48,8 @@ class StreamingKernel {
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
   [[nodiscard]] int query_words() const { return words_.stride; }
+  [[nodiscard]] float* scores() const { return work_.scores; }
+  static void catch_up() {}
   [[nodiscard]] int64_t row_stride() const { return work_.value_words; }
   [[nodiscard]] static int64_t channel_stride(const Block& /*block*/) { return 1; }
   [[nodiscard]] static const float* outputs_by_row(const Block& block) { return block.outputs; }
@@ -203,10 +205,10 @@ class StreamingKernel {
   static int tile_keys_for(int64_t key_bytes, int64_t num_rows) {
     if (!Target::kLongTiles) {
       if (key_bytes > 512) return num_rows > 8 ? 32 : 16;
-      return key_bytes <= 128 || num_rows > 8 ? 64 : 32;
+      return key_bytes <= Target::kLongTileKeyBytes || num_rows > 8 ? 64 : 32;
     }
     if (key_bytes > 512) return num_rows > 8 ? 64 : 32;
-    return key_bytes <= (num_rows > 4 ? 384 : 192) ? 128 : 64;
+    return key_bytes <= (num_rows > 4 ? 384 : Target::kLongTileKeyBytes) ? 128 : 64;
   }
 
   static bool is_whole_lines(const KeySource& source, const KeyWords& words) {

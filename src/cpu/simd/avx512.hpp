@@ -15,7 +15,14 @@ struct Avx512Base : TargetBase {
   static constexpr int kUnroll = 1;
   static constexpr int kSpareVectors = 2;
   static constexpr bool kSplitsBf16 = false, kPacksEarly = false, kFillsAccumulators = false;
-  static constexpr bool kLongTiles = true, kPrefetchesInLoops = true, kFeedsStreams = false;
+  static constexpr bool kLongTiles = true, kPrefetchesInLoops = true;
+  static constexpr int kPrefetchStreams = 1, kLongTileKeyBytes = 192;
+};
+
+/// Tuned on Ice Lake.
+struct XeonBase : Avx512Base {
+  static constexpr bool kSplitsBf16 = true;
+  static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
 };
 
 inline constexpr int kAccumulators = 16;

@@ -11,14 +11,30 @@
 SPLITFUSE_TARGET_BEGIN
 
 // The optional primitives. Without their capability they are never called, and never defined.
-// With `kBf16Dot`, as in targets/avx512_bf16.hpp:
+// With `kBf16Dot`, as in targets/avx512_bf16.hpp, and all but the first with `kAmx`:
 Floats dot_pairs(Floats a, Floats b, Floats sum);
+Floats add_pairs(Floats pairs, Floats sum);
 Floats pair_neighbours(Floats first, Floats second);
 Floats pair_lanes(Floats first, Floats second);
 template <int Run>
 Floats round_to_pairs(Floats first, Floats second);
 template <int Count>
 void load_pairs(const BFloat16* first, const BFloat16* second, Floats (&pairs)[Count]);
+// With `kBf16Squares`, as in targets/neon_bf16.hpp:
+Floats dot_square(Floats a, Floats b, Floats sum);
+// With `kAmx`, as in targets/amx.hpp:
+void save_tile_shapes(void* shapes);
+void load_tile_shapes(const void* shapes);
+void release_tiles();
+template <int Tile>
+void clear_tile();
+template <int Tile, bool Once>
+void load_tile(const float* source, int64_t stride);
+template <int Tile>
+void store_tile(void* target, int64_t stride);
+template <Operands Kind, int Sum, int A, int B>
+void multiply_tiles();
+// With `kByteTables`, as in avx512_pairs.hpp:
 void look_up_neighbours(const ByteTable& table, const void* bytes, Floats* pairs);
 void look_up_rows(const ByteTable& table, const void* first, const void* second, Floats* pairs);
 // With `kInt16Dot`, as in targets/avx2.hpp:
@@ -31,12 +47,19 @@ Floats pair_int16(Floats first, Floats second);
 Floats sqrt(Floats x);
 // With 16 accumulators too, as in avx512.hpp:
 Bits zip_int16(const void* first, const void* second);
-// With `kByteDot`, as in targets/avx512_bf16.hpp:
+// With `kByteDot`, as in avx512_vnni.hpp:
 Ints dot_bytes(Floats a, Floats b, Ints sum);
 Floats look_up_int8(Bits table, Bits indices);
+// With `kSignedByteDot`, as in targets/neon_bf16.hpp, which also needs a few of those above:
+Ints dot_signed_bytes(Ints a, Ints b, Ints sum);
+Ints load_half(const void* source);
+Ints zip_bytes(Ints first, Ints second);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
-static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == 8 && kAccumulators == 8));
+static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == kAccumulators));
+
+/// Whether any product takes bfloat16 pairs.
+inline constexpr bool kHasPairs = Target::kBf16Dot || Target::kAmx;
 
 // Templates, so that a target's own versions win: `fma` for a running sum, and a load with two
 // uses.

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "cpu/simd/cpu.hpp"
 #include "splitfuse/dtype.hpp"
 
 #define SPLITFUSE_PRAGMA_TEXT(text) _Pragma(#text)
@@ -27,7 +28,10 @@
 #endif
 // clang-format on
 
-#define SPLITFUSE_TARGET_BEGIN SPLITFUSE_FEATURES_ON namespace splitfuse::detail::SPLITFUSE_TARGET {
+// The pragmas come last: GCC 14 drops what follows one of them in the same macro.
+#define SPLITFUSE_TARGET_BEGIN                    \
+  namespace splitfuse::detail::SPLITFUSE_TARGET { \
+  SPLITFUSE_FEATURES_ON
 #define SPLITFUSE_TARGET_END \
   }                          \
   SPLITFUSE_FEATURES_OFF
@@ -42,20 +46,29 @@ SPLITFUSE_TARGET_BEGIN
 inline constexpr int kLanes = SPLITFUSE_LANES;
 
 /// A target's header derives `Target` from this, and overrides what differs. It adds `static int
-/// preference()`, outside the vector code: 0 if this CPU cannot run it, and else the highest wins.
+/// preference(const Cpu&)`: 0 if that CPU cannot run it, and else the highest wins.
 struct TargetBase {
-  static constexpr bool kBf16Dot = false;  ///< Both say which of the optional primitives it has.
+  /// Then it must pass the self-check before it serves.
+  static constexpr bool kWasOnlyEmulated = false;
+  /// Asks the operating system for what it needs. Returns null, or why it may not run.
+  static const char* enable() { return nullptr; }
+
+  // Which of the optional primitives it has. `simd.hpp` lists them.
+  static constexpr bool kBf16Dot = false;
+  static constexpr bool kBf16Squares = false;
+  static constexpr bool kAmx = false;
+  static constexpr bool kByteTables = false;
   static constexpr bool kInt16Dot = false;
-  static constexpr bool kInt16Matrix = false;  ///< Whether many rows use it too. For 8 lanes only.
-  static constexpr bool kByteDot = false;      ///< For 16 lanes only.
-  /// With `kBf16Dot`: whether this CPU can also run those that take a `ByteTable`.
-  static bool looks_up_bytes() { return false; }
+  static constexpr bool kInt16Matrix = false;    ///< Whether many rows use `kInt16Dot` too.
+  static constexpr bool kByteDot = false;        ///< For 16 lanes only.
+  static constexpr bool kSignedByteDot = false;  ///< For 4 lanes only.
 
   // The tuning, by default that for Zen 3. Each is explained where it is used.
   static constexpr int kUnroll = 4;
   static constexpr int kSpareVectors = 0;
   static constexpr bool kSplitsBf16 = true, kPacksEarly = true, kFillsAccumulators = true;
-  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false, kFeedsStreams = true;
+  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false;
+  static constexpr int kPrefetchStreams = 2, kLongTileKeyBytes = 128;
 };
 struct Target;
 
@@ -67,6 +80,9 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = int8_t __attribute__((vector_size(kLanes)));
+
+/// What the rows and the columns of a product of tile registers hold.
+enum class Operands : uint8_t { kBFloat16, kUnsignedAndSignedBytes, kSignedAndUnsignedBytes };
 
 /// A bfloat16 number for each of the 128 magnitudes of a byte whose first bit is its sign.
 struct ByteTable {

@@ -11,6 +11,7 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "splitfuse/splitfuse.hpp"
 #include "support/array.hpp"
@@ -28,10 +29,25 @@ class ScopedThreads {
   ~ScopedThreads() { set_num_threads(0); }
 };
 
-/// Calls `body` once with each instruction set that this CPU can run.
+/// Those that this CPU can run, or only the one that SPLITFUSE_TEST_ISA names.
+inline std::vector<std::string_view> tested_isas() {
+  const char* only = std::getenv("SPLITFUSE_TEST_ISA");
+  return only == nullptr ? supported_isas() : std::vector<std::string_view>{only};
+}
+
+inline bool is_tested(std::string_view name) {
+  return std::ranges::count(tested_isas(), name) != 0;
+}
+
+/// Whether `Products::kInt8` rounds on this instruction set.
+inline bool has_int8_products(std::string_view name) {
+  return name == "avx512_vnni" || name == "avx512_bf16" || name == "amx";
+}
+
+/// Calls `body` once with each.
 inline void for_each_isa(const std::function<void()>& body) {
   const std::string_view before = isa();
-  for (const std::string_view name : supported_isas()) {
+  for (const std::string_view name : tested_isas()) {
     SCOPED_TRACE("instruction set " + std::string(name));
     set_isa(name);
     EXPECT_NO_THROW(body());

@@ -4,15 +4,13 @@
 
 #include <immintrin.h>
 
-#include "cpu/simd/x86.hpp"
-
 #define SPLITFUSE_FEATURES "avx2,fma,f16c"
 #define SPLITFUSE_LANES 8
 #include "cpu/simd/generic.hpp"
 
 struct splitfuse::detail::avx2::Target : TargetBase {
   static constexpr bool kInt16Dot = true, kInt16Matrix = true;
-  static int preference() { return x86::has_avx2() ? 20 : 0; }
+  static int preference(const Cpu& cpu) { return cpu.avx2 ? 20 : 0; }
 };
 
 SPLITFUSE_TARGET_BEGIN

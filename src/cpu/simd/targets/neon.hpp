@@ -1,35 +1,15 @@
 #pragma once
 
-// 64-bit Arm.
+// Any 64-bit Arm.
 
-#include <arm_neon.h>
-
-#define SPLITFUSE_LANES 4
-#include "cpu/simd/generic.hpp"
+#include "cpu/simd/neon.hpp"
 
 struct splitfuse::detail::neon::Target : TargetBase {
-  static int preference() { return 20; }
+  static constexpr bool kWasOnlyEmulated = true;
+  static int preference(const Cpu& /*cpu*/) { return 20; }
 };
 
 SPLITFUSE_TARGET_BEGIN
-
-inline constexpr int kAccumulators = 16;
-
-SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-
-SPLITFUSE_INLINE Floats load_quad(const void* source) { return load(source); }
-
-SPLITFUSE_INLINE Floats widen(const BFloat16* source) {
-  return as<Floats>(vshll_n_u16(load<uint16x4_t>(source), 16));
-}
-
-SPLITFUSE_INLINE Floats widen(const Float16* source) {
-  return vcvt_f32_f16(load<float16x4_t>(source));
-}
-
-SPLITFUSE_INLINE Ints extend(const int8_t* source) {
-  return as<Ints>(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(source))))));
-}
 
 SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
   const auto a = as<int8x16_t>(halves);
@@ -37,7 +17,5 @@ SPLITFUSE_INLINE Ints dot_halves(Bits halves, int32_t word, Ints sum) {
   const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b));
   return as<Ints>(vpadalq_s16(as<int32x4_t>(sum), pairs));
 }
-
-SPLITFUSE_INLINE void narrow(Float16* target, Floats value) { store(target, vcvt_f16_f32(value)); }
 
 SPLITFUSE_TARGET_END

@@ -6,7 +6,7 @@
 #include "cpu/simd/generic.hpp"
 
 struct splitfuse::detail::portable::Target : TargetBase {
-  static int preference() { return 1; }
+  static int preference(const Cpu& /*cpu*/) { return 1; }
 };
 
 SPLITFUSE_TARGET_BEGIN
