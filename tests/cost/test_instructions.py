@@ -8,12 +8,12 @@ import pytest
 
 # With GCC 12 and the avx2 kernels. After a change that is meant to move one, write the new count.
 COUNTS = {
-    "overhead": 1,
-    "decode": 1,
-    "decode-int8": 1,
-    "verify": 1,
-    "prefill": 1,
-    "prefill-float32": 1,
+    "overhead": 36_200,
+    "decode": 678_000,
+    "decode-int8": 694_000,
+    "verify": 1_888_000,
+    "prefill": 13_640_000,
+    "prefill-float32": 14_610_000,
 }
 
 

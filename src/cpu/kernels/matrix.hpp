@@ -219,9 +219,9 @@ class MatrixKernel {
       // A tile is summed from zero, which keeps rounding from piling up over a long request.
       Floats sums[kChannels][S::kVectorsPerKey] = {};
       ahead_.advance(steps);
-      add_products<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth,
-                                     packed_values_ + value_offset(tile_steps, first, channel),
-                                     steps);
+      const float* values = packed_values_ + value_offset(tile_steps, first, channel);
+      if constexpr (kInSquares<Pairs>) values += channel % kPanel;  // Each has two words there.
+      add_products<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth, values, steps);
       if constexpr (kInSquares<Pairs>) sort_squares(sums);
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {
