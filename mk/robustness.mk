@@ -80,7 +80,7 @@ test-threads: clang-test-tools ## The concurrency tests under TSan
 		--gtest_filter='-*.WithSeveralThreadsEach'
 
 # $(call on_arm,QEMU'S CPU,THE TARGET THAT IT SHOULD GET)
-on_arm = SPLITFUSE_TEST_SCALE=$(ARM_SCALE) SPLITFUSE_TEST_EXPECTED_ISA=$(2) \
+on_arm = SPLITFUSE_TEST_SCALE=$(ARM_SCALE) SPLITFUSE_TEST_ISA=$(2) SPLITFUSE_TEST_EXPECTED_ISA=$(2) \
 	qemu-aarch64 -cpu $(1) -L /usr/aarch64-linux-gnu build/aarch64/$(RUN_TESTS) $(LIGHT_TESTS)
 comma := ,
 
@@ -92,7 +92,7 @@ test-aarch64: cpp-test-tools ## The C++ tests on Arm with and without BF16, unde
 		-DSPLITFUSE_GOOGLETEST_SOURCE=/usr/src/googletest
 	cmake --build build/aarch64 --target splitfuse_tests
 	$(call on_arm,neoverse-n1,neon) & older=$$!; \
-	SPLITFUSE_TEST_ISA=neon_bf16 $(call on_arm,max$(comma)sve=off$(comma)pauth=off,neon_bf16); \
+	$(call on_arm,max$(comma)sve=off$(comma)pauth=off,neon_bf16); \
 	newer=$$?; wait $$older && exit $$newer
 
 # The ordinary build, on a CPU that has nothing beyond SSE3.

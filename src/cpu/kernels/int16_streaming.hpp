@@ -37,9 +37,8 @@ class Int16StreamingKernel : public StreamingKernel {
 
   /// Up to 256 channels, no sum leaves int32.
   static bool serves(const Call& call, const Span& span) {
-    return StreamingKernel::serves(call, span) && may_round(call) &&
-           scores_by_channels(call, call.rows_of(span)) && has_integers(call.cache.keys) &&
-           has_integers(call.cache.values) && call.head_dim <= 256;
+    return may_round(call) && scores_by_channels(call, call.rows_of(span)) &&
+           has_integers(call.cache.keys) && has_integers(call.cache.values) && call.head_dim <= 256;
   }
 
   [[nodiscard]] int query_words() const { return words_.stride + words_.stride / 2; }
