@@ -9,7 +9,7 @@ JOBS ?= $(shell nproc)
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .PHONY: help demo test test-cpp test-python test-approximation test-package lint format microbenchmarks stubs clean \
-	fingerprint toolchain test-tools extension build
+	fingerprint toolchain test-tools lint-tools extension build
 
 # ---- Tools, for this file and mk/*.mk ----
 
@@ -54,6 +54,9 @@ toolchain:
 test-tools: toolchain
 	@$(APT_INSTALL) libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin valgrind
 
+lint-tools: test-tools
+	@$(APT_INSTALL) clang clang-format clang-tidy libomp-dev libbenchmark-dev
+
 $(CURDIR)/build/uv/bin/uv: | toolchain
 	$(PYTHON) -m venv build/uv
 	build/uv/bin/pip install --quiet "uv>=0.9"
@@ -94,8 +97,7 @@ test-package: $(VENV_READY) ## Install in every supported way, in new environmen
 	@$(APT_INSTALL) pkg-config
 	$(IN_VENV) UV=$(UV) pytest -q tests/package
 
-lint: test-tools $(VENV_READY) ## clang-format, ruff, mypy and clang-tidy
-	@$(APT_INSTALL) clang clang-format clang-tidy libomp-dev libbenchmark-dev
+lint: lint-tools $(VENV_READY) ## clang-format, ruff, mypy and clang-tidy
 	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) ruff check

@@ -19,7 +19,8 @@ void Sketch::encode(const float* numbers, std::byte* key) const {
   for (int first = 0; first < dim; first += kWordChannels, key += kLineBytes) {
     uint32_t word = 0;
     for (int at = 0; at < kWordChannels && has_steps; ++at) {
-      const auto half = static_cast<uint32_t>(numbers[first + at] / scale + kMiddle + 0.5F);
+      const auto half =
+          static_cast<uint32_t>(std::floor(numbers[first + at] / scale + kMiddle + 0.5F));
       word |= half << (at % 4 * 8 + at / 4 * 4);
     }
     std::memcpy(key, &word, sizeof(word));

@@ -20,7 +20,7 @@ class Files : public testing::Test {
     const ConstView view(rows.data(), {kSlots, 1, kDim});
     cache_.write(view, view, consecutive({kSlots}));
   }
-  ~Files() override { unlink(path_.c_str()); }
+  void TearDown() override { unlink(path_.c_str()); }
 
   /// The keys and then the values of one page.
   static std::vector<float> page_of(const KVCache& cache, int64_t page) {

@@ -24,6 +24,7 @@ TEST(Abi, Tensor) {
   EXPECT_SAME_FIELD(Tensor, op_params, ggml_tensor, op_params);
   EXPECT_SAME_FIELD(Tensor, flags, ggml_tensor, flags);
   EXPECT_SAME_FIELD(Tensor, src, ggml_tensor, src);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the size of the pointer is what is meant
   EXPECT_SAME_FIELD(Tensor, view_src, ggml_tensor, view_src);
   EXPECT_SAME_FIELD(Tensor, data, ggml_tensor, data);
 }

@@ -43,9 +43,11 @@ class KeyScores {
   /// Writes the ranks of the tile's keys, padding included, for one of the span's tokens.
   void rank(const KeyTile& tile, int64_t token, int32_t* ranks) {
     std::fill_n(sums_, tile.padded_size(), Floats{});
-    const auto add = words_.pairs ? &KeyScores::add_token<Target::kBf16Dot>  //
-                                  : &KeyScores::add_token<false>;
-    (this->*add)(tile, token);
+    if (words_.pairs) {
+      add_token<Target::kBf16Dot>(tile, token);
+    } else {
+      add_token<false>(tile, token);
+    }
     for (int first = 0; first < tile.padded_size(); first += kLanes) {
       Floats keys[kLanes];
       SPLITFUSE_UNROLL

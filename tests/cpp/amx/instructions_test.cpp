@@ -74,12 +74,14 @@ TEST_F(Instructions, EveryWayOfAddressingFindsItsLines) {
     for (int line = 0; line < 16; ++line)
       EXPECT_EQ(loaded[line][15], first + line * stride + 15) << "line " << line;
   };
+// NOLINTBEGIN(bugprone-macro-parentheses): they are joined as strings
 #define LOAD(base, index, address)                                              \
   asm volatile("mov %0, %%" base "\n mov $16, %%" index "\n tileloadd " address \
                ", %%tmm3\n tilestored %%tmm3, (%1,%2)"                          \
                :                                                                \
                : "r"(words + 64), "r"(loaded), "r"(int64_t{64})                 \
                : base, index, "memory")
+  // NOLINTEND(bugprone-macro-parentheses)
   LOAD("rax", "rcx", "(%%rax,%%rcx)");
   expect_lines(64, 4);
   LOAD("r12", "r13", "-8(%%r12,%%r13,2)");
