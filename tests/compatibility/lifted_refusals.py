@@ -12,6 +12,9 @@ LIFTED = {
     "test_prompt_files.py::test_what_cannot_be_read_is_explained[ \\x00": (
         "UTF-32 without a byte order mark is read"
     ),
+    "test_bench_runner.py::test_the_reference_and_splitfuse_agree_with_the_oracle[int8": (
+        "the benchmark's private inputs are rounded by the cache, and no longer beforehand"
+    ),
     "test_ascend_fused.py::test_packed_fusion_attention": (
         "softmax_max is the largest score, as on an NPU, and no longer the LSE"
     ),

@@ -53,8 +53,12 @@ def test_a_dropped_keyword_is_noticed(name, option, monkeypatch):
 
 
 def test_a_wrong_choice_of_keys_is_noticed(monkeypatch):
-    choose = selection.chosen_keys
-    monkeypatch.setattr(selection, "chosen_keys", lambda *arguments: choose(*arguments).flip(-1))
+    join = selection.Choice.joined_with
+
+    def neighbours(choice, *arguments):
+        return join(choice._replace(numbers=choice.numbers - 1), *arguments)
+
+    monkeypatch.setattr(selection.Choice, "joined_with", neighbours)
     assert outcome_of("DeepseekV32Model", "forward") is Outcome.MISMATCH
 
 
