@@ -70,6 +70,21 @@ TEST(Amx, PrefillLoadsOneTileForEachProduct) {
   EXPECT_GT(counts().int8_products, 1000);
 }
 
+// Its row is added apart from the products, which must have caught up by then.
+TEST(Amx, AnInfiniteValueSpoilsOnlyItsChannel) {
+  const Request request;
+  set(request.v, {0, 70, 0, 0}, kInf);
+  const Array out(kFloat32, shape_of(request.q));
+  attention(request.q, KVCache::wrap(request.k, request.v, {Layout::kNHD}),
+            {indices({256}), indices({256})}, out);
+  const Tensor found(out);
+  for (int64_t row = 70 * 4; row < 96 * 4; ++row) {
+    EXPECT_EQ(found.row(0, row)[0], kInf);
+    for (int channel = 1; channel < 128; ++channel)
+      ASSERT_NEAR(found.row(0, row)[channel], request.expected.out.row(0, row)[channel], 5e-3);
+  }
+}
+
 TEST(Amx, AThreadGetsBackTheShapesThatItHad) {
   const ScopedThreads threads(1);
   for (const Products products : {Products::kExact, Products::kInt8}) {
