@@ -24,6 +24,7 @@ from statistics import median
 HOST = "127.0.0.1"
 VLLM = str(Path(sys.executable).with_name("vllm"))
 ON_LOOPBACK = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+ON_CPU = {"VLLM_TARGET_DEVICE": "cpu"}  # Not every build of vLLM finds that out by itself.
 START_LIMIT_S = 900
 SERVED_BY_SPLITFUSE = "serves attention"
 # Heading, key in vLLM's results, and whether more is better.
@@ -50,7 +51,7 @@ def vllm_serve(arguments: list[str], variables: dict[str, str], log: Path) -> It
     with log.open("w") as output:
         server = subprocess.Popen(
             [VLLM, "serve", *arguments, "--host", HOST, "--port", str(port)],
-            env=os.environ | variables | ON_LOOPBACK,
+            env=ON_CPU | os.environ | variables | ON_LOOPBACK,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -86,7 +87,9 @@ def bench(url: str, options: argparse.Namespace, prompt_len: int, result: Path) 
     command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result", "--disable-tqdm"]
     command += [f"--{name}={value}" for name, value in settings.items()]
     with result.with_suffix(".log").open("w") as log:
-        subprocess.run(command, env=os.environ | ON_LOOPBACK, stdout=log, stderr=log, check=True)
+        subprocess.run(
+            command, env=ON_CPU | os.environ | ON_LOOPBACK, stdout=log, stderr=log, check=True
+        )
     figures = json.loads(result.read_text())
     if figures["completed"] != options.requests:
         raise RuntimeError(f"{figures['failed']} requests failed: see {result.with_suffix('.log')}")
