@@ -91,7 +91,11 @@ in_child(is_refused)
     )
 
 
-@pytest.mark.parametrize("setup", ["", "import torch; rows = torch.from_numpy(rows)"])
+# The queries stay NumPy's: PyTorch itself may abort if a thread frees a tensor at the exit.
+TORCH_CACHE = "import torch; cache = sf.KVCache.wrap(*[torch.from_numpy(rows)] * 2, 'NHD')"
+
+
+@pytest.mark.parametrize("setup", ["", TORCH_CACHE], ids=["numpy", "torch"])
 def test_the_interpreter_ends_while_daemon_threads_attend(setup):
     python(
         f"""
