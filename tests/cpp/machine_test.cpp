@@ -3,6 +3,7 @@
 #include <omp.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -88,6 +89,19 @@ TEST(Machine, TheTargetFollowsFromFeaturesAndVendor) {
             "neon");
 }
 #endif
+
+TEST(Machine, OffersTheInstructionSetsThatTheCpuHas) {
+  const auto offers = [](std::string_view name) {
+    return std::ranges::count(supported_isas(), name) == 1;
+  };
+#if defined(__x86_64__)
+  EXPECT_EQ(offers("avx2"), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
+  EXPECT_FALSE(offers("neon"));
+#elif defined(__aarch64__)
+  EXPECT_TRUE(offers("neon"));
+#endif
+  EXPECT_TRUE(offers("portable"));
+}
 
 TEST(Machine, EveryTargetPassesTheSelfCheck) {
   for_each_isa([] { EXPECT_TRUE(detail::passes_self_check(detail::routines())); });

@@ -162,19 +162,6 @@ TEST(Runtime, OnlySupportedInstructionSetsCanBeChosen) {
   EXPECT_EQ(isa(), before);
 }
 
-TEST(Runtime, OffersTheInstructionSetsThatTheCpuHas) {
-  const auto offers = [](std::string_view name) {
-    return std::ranges::count(supported_isas(), name) == 1;
-  };
-#if defined(__x86_64__)
-  EXPECT_EQ(offers("avx2"), __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"));
-  EXPECT_FALSE(offers("neon"));
-#elif defined(__aarch64__)
-  EXPECT_TRUE(offers("neon"));
-#endif
-  EXPECT_TRUE(offers("portable"));
-}
-
 TEST(Runtime, ACallLeavesTheThreadsSubnormalNumbersAlone) {
   const Ramp ramp({1, 70}, {100, 100});
   for_each_isa([&] {
