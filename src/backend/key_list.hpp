@@ -21,8 +21,9 @@ struct KeyList {
   /// entry j if bit t % 32 of wanted_by[t / 32 * wanted_stride + j] is set.
   const int32_t* wanted_by = nullptr;
   int64_t wanted_stride = 0;
-  /// Null, or for each row the weight of the keys that were left out, as a score in base 2.
-  const float* skipped = nullptr;
+  /// Null, or for each row the weight that every entry takes over from the keys that were left out,
+  /// as a score in base 2. So those get the mean of the listed values.
+  const float* stands_for = nullptr;
 
   [[nodiscard]] int32_t key_at(int32_t entry) const {
     return keys != nullptr ? keys[entry] : entry;

@@ -28,7 +28,7 @@ struct KeyChoice {
   SketchWeights weights;
   int32_t first_q_head = 0;
   int32_t num_rows = 0;
-  KeyRange columns;  ///< They start at a multiple of 16, and end at one or with the row.
+  KeyRange columns;  ///< They start at a multiple of 64, and end at one or with the row.
   /// The weight that each row may skip, and afterwards what it does.
   float skipped[kRowStep]{};
 };

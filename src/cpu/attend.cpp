@@ -149,7 +149,7 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
     if (call.selected) {
       for_each_list(call, item, {call, work, scratch.lists.data() + worker * list_bytes},
                     attend_list);
-    } else if (skipped && skipped->skips(item)) {
+    } else if (skipped && skipped->serves(item)) {
       skipped->for_each_list(item, worker, std::cref(attend_list));
     } else {
       code.attend(call, item, {}, &queue, work.max_item_rows, workspace);

@@ -220,8 +220,10 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   const int64_t item_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kRowStep);
   const int64_t padded_rows = round_up(std::min(item_rows, rows), kRowPadding);
   // Each item makes its list of keys anew, so it takes as many of the list's splits as it may.
+  // One that skips keys takes all of a head's, or else one.
+  const int64_t affordable = std::max<int64_t>(target_cost / estimate(item_rows), 1);
   const int64_t most_splits =
-      has_lists_ ? std::max<int64_t>(target_cost / estimate(item_rows), 1) : 1;
+      has_lists_ || (span.may_skip && affordable >= span.num_splits) ? affordable : 1;
   const auto item_splits =
       static_cast<int32_t>(ceil_div(span.num_splits, ceil_div(span.num_splits, most_splits)));
   const int64_t most_heads = std::clamp<int64_t>(

@@ -17,7 +17,7 @@ from splitfuse.transformers import PagedCache
 from splitfuse.transformers.cache import CACHE_KEYWORD
 
 LENGTH, DECODED = 8000, 64
-PASSWORDS = {
+NAMES = {
     "baker": "violet", "sailor": "thunder", "farmer": "marble", "doctor": "lantern",
     "pilot": "walnut", "teacher": "glacier", "painter": "copper", "hunter": "velvet",
     "dancer": "canyon", "lawyer": "pepper", "miner": "falcon", "nurse": "anchor",
@@ -35,15 +35,16 @@ def load(size):
 
 
 def opening(owner):
-    return f"\n\nThe secret password of the {owner} is"
+    """Each has words of its own. Models this small mix up twenty facts that read alike."""
+    return f"\n\nThe {owner} is called {owner[::-1].title()}"
 
 
 def text_of(kind, tokenizer):
-    """Python's `argparse`, or its language reference with the passwords at even depths."""
+    """Python's `argparse`, or its language reference with the names at even depths."""
     source = inspect.getsource(argparse) if kind == "code" else "\n".join(topics.values())
     ids = tokenizer.encode(source[: 10 * LENGTH], verbose=False)
-    for index, (owner, word) in enumerate(PASSWORDS.items() if kind == "prose" else ()):
-        depth = (2 * index + 1) * LENGTH // (2 * len(PASSWORDS))
+    for index, (owner, word) in enumerate(NAMES.items() if kind == "prose" else ()):
+        depth = (2 * index + 1) * LENGTH // (2 * len(NAMES))
         ids[depth:depth] = tokenizer.encode(f"{opening(owner)} {word}.\n\n")
     assert len(ids) >= LENGTH
     return ids[:LENGTH]
@@ -107,13 +108,13 @@ def test_planted_facts_are_found_whenever_exact_attention_finds_them(readers):
     if readers.name.endswith("code"):
         pytest.skip("the facts are in the prose")
     encode = readers.tokenizer.encode
-    facts = {owner: (encode(opening(owner)), encode(f" {w}")) for owner, w in PASSWORDS.items()}
+    facts = {owner: (encode(opening(owner)), encode(f" {w}")) for owner, w in NAMES.items()}
     expected, found = (
         {owner for owner, fact in facts.items() if reader.answers(*fact)}
         for reader in (readers.exact, readers.approximate)
     )
     print(f"{readers.name}: exact attention finds {len(expected)}, and approximate {len(found)}")
-    assert expected
+    assert len(expected) >= len(NAMES) / 2, "too few to tell"
     assert found >= expected
 
 

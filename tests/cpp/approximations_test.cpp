@@ -79,6 +79,20 @@ TEST(SkipMass, CountsTheSkippedWeightInTheLse) {
   });
 }
 
+TEST(SkipMass, TheSkippedWeightDoesNotGoToASink) {
+  const Request request(1, 4000, 1);
+  fill(request.k, {0});
+  fill(request.v, {1});
+  fill(request.v.slice(0, 0, 1), {0});
+  request.favour(0, std::log(95 * 4000));  // 95%, and the others have 4% and 1% together.
+  for (int64_t key = 50; key < 4000; key += 100) request.favour(key, std::log(400));
+  for_each_isa([&] {
+    request.run(request.cache(), kSkipping);
+    EXPECT_TRUE(request.is_within(0.02));
+    EXPECT_TRUE(stats().contains("sketch"));
+  });
+}
+
 TEST(SkipMass, StaysExactWhereItCannotHelpAndSaysWhy) {
   const auto is_exact = [](const Request& request, std::string_view reason,
                            const ConstView& bias = {}) {

@@ -147,13 +147,9 @@ class ItemRows {
       float sum = block.sum_of(row);
       float largest = block.max_of(row);
       const float weight_of_keys = sum;
-      float kept = 1;
-      if (list_.skipped != nullptr) {  // The listed keys stand in for the others.
-        add_logit(list_.skipped[block.first_row + row], largest, sum);
-        kept = sum / weight_of_keys;
-      }
       if (sum != 0 && call_.softcap == 0) largest += block.center_score[row / kLanes][row % kLanes];
-      if (has_logits) kept *= add_logit(in_base_2(call_.sink_logits, head), largest, sum);
+      const float kept =
+          has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
       std::byte* out = nullptr;
       DType dtype = DType::kFloat32;
       if (token.partials.count == 0) {

@@ -55,10 +55,12 @@ struct Region {
   [[nodiscard]] const KeySource& source() const { return *segment->source; }
   [[nodiscard]] int size() const { return keys.hi - keys.lo; }
 
+  [[nodiscard]] bool is_listed() const { return segment->list != nullptr; }
+
   /// Calls visit(page, first row, index in the region, count) for each run of keys in a page.
+  /// The region must not be listed.
   template <class Visit>
   SPLITFUSE_INLINE void for_each_run(const Visit& visit) const {
-    if (segment->list != nullptr) return for_each_listed_run(visit);
     const int64_t page_size = segment->page_size;
     const int64_t slot = segment->offset + keys.lo;
     int64_t column = segment->first_page + slot / page_size;
@@ -70,23 +72,20 @@ struct Region {
     }
   }
 
- private:
-  /// Not inlined, so that consecutive keys keep their short code.
+  /// Calls visit(page, row, index in the region) for each key of a list. To look for runs in it
+  /// would cost more in wrong guesses than it saves.
   template <class Visit>
-  [[gnu::noinline, gnu::flatten]] void for_each_listed_run(const Visit& visit) const {
-    const int32_t* list = segment->list + keys.lo;
+  SPLITFUSE_INLINE void for_each_listed(const Visit& visit) const {
+    const int32_t* const list = segment->list + keys.lo;
+    const int32_t* const pages = segment->pages + segment->first_page;
     const int64_t page_size = segment->page_size;
+    const int64_t offset = segment->offset;
     const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
     const bool can_shift = page_size >> shift == 1;
-    for (int index = 0, end = size(); index < end;) {
-      const int64_t slot = segment->offset + list[index];
+    for (int index = 0, end = size(); index < end; ++index) {
+      const int64_t slot = offset + list[index];
       const int64_t column = can_shift ? slot >> shift : slot / page_size;
-      const int64_t row = slot - column * page_size;
-      const int64_t most = std::min<int64_t>(end - index, page_size - row);
-      int count = 1;
-      while (count < most && list[index + count] == list[index] + count) ++count;
-      visit(segment->pages[segment->first_page + column], row, index, count);
-      index += count;
+      visit(pages[column], slot - column * page_size, index);
     }
   }
 };
@@ -113,6 +112,15 @@ struct KeyTile : Region {
 
   [[gnu::flatten]] void locate(const Region& region) {
     Region::operator=(region);
+    is_listed() ? locate_listed() : locate_runs();
+    for (int index = size(); index < padded_size(); ++index) {
+      key_rows[index] = rope_rows[index] = value_rows[index] = kZeroRow;
+      key_scales[index] = value_scales[index] = 0;
+    }
+  }
+
+ private:
+  SPLITFUSE_INLINE void locate_runs() {
     const KeySource& from = source();
     for_each_run([&](int64_t page, int64_t row, int index, int count) {
       list_rows(from.keys, page, row, count, key_rows + index);
@@ -121,13 +129,19 @@ struct KeyTile : Region {
       if (from.key_scale) copy_scales(from.key_scale, page, row, count, key_scales + index);
       if (from.value_scale) copy_scales(from.value_scale, page, row, count, value_scales + index);
     });
-    for (int index = size(); index < padded_size(); ++index) {
-      key_rows[index] = rope_rows[index] = value_rows[index] = kZeroRow;
-      key_scales[index] = value_scales[index] = 0;
-    }
   }
 
- private:
+  [[gnu::noinline]] void locate_listed() {
+    const KeySource& from = source();
+    for_each_listed([&](int64_t page, int64_t row, int index) {
+      key_rows[index] = from.keys.at(page, head, row);
+      value_rows[index] = from.values.at(page, head, row);
+      if (from.rope) rope_rows[index] = from.rope.at(page, head, row);
+      if (from.key_scale) key_scales[index] = load<float>(from.key_scale.at(page, head, row));
+      if (from.value_scale) value_scales[index] = load<float>(from.value_scale.at(page, head, row));
+    });
+  }
+
   SPLITFUSE_INLINE void list_rows(const PagedRows& paged, int64_t page, int64_t row, int count,
                                   const std::byte** rows) const {
     list_addresses(paged.at(page, head, row), paged.row_stride, count, rows);

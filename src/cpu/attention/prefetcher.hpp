@@ -132,29 +132,36 @@ class Prefetcher {
   }
 
   SPLITFUSE_INLINE void add(const Region& region, int num_heads, const PagedRows& paged) {
+    if (region.is_listed()) return add_listed(region, paged);
+    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) __attribute__((
+        always_inline)) { add_run(paged, paged.at(page, region.head, row), count, num_heads); });
+  }
+
+  [[gnu::noinline, gnu::flatten]] void add_listed(const Region& region, const PagedRows& paged) {
+    region.for_each_listed([&](int64_t page, int64_t row, int /*index*/) {
+      add_stretch(paged.at(page, region.head, row), paged.row_bytes);
+    });
+  }
+
+  SPLITFUSE_INLINE void add_run(const PagedRows& paged, const std::byte* first, int count,
+                                int num_heads) {
     const int together = paged.has_heads_side_by_side() ? num_heads : 1;
     const int64_t row_bytes = together * paged.row_bytes;
     const int64_t stride = paged.row_stride;
     const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
-    const bool is_burst = row_bytes > kCacheLine / 2 && row_bytes <= kBurst;
-    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count)
-                            __attribute__((always_inline)) {
-                              const std::byte* first = paged.at(page, region.head, row);
-                              if (is_dense && count * stride == paged.head_stride)
-                                return add_stretch(first, num_heads * paged.head_stride);
-                              for (int done = 0; done < num_heads;
-                                   done += together, first += together * paged.head_stride) {
-                                if (is_dense || count == 1) {
-                                  add_stretch(first, row_bytes + (count - 1) * stride);
-                                } else if (is_burst) {
-                                  add_bursts(first, stride, count);
-                                } else if (row_bytes > kBurst) {
-                                  add_long_rows(first, stride, count, row_bytes);
-                                } else {
-                                  for (int key = 0; key < count; ++key) fetch(first + key * stride);
-                                }
-                              }
-                            });
+    if (is_dense && count * stride == paged.head_stride)
+      return add_stretch(first, num_heads * paged.head_stride);
+    for (int done = 0; done < num_heads; done += together, first += together * paged.head_stride) {
+      if (is_dense || count == 1) {
+        add_stretch(first, row_bytes + (count - 1) * stride);
+      } else if (row_bytes > kBurst) {
+        add_long_rows(first, stride, count, row_bytes);
+      } else if (row_bytes > kCacheLine / 2) {
+        add_bursts(first, stride, count);
+      } else {
+        for (int key = 0; key < count; ++key) fetch(first + key * stride);
+      }
+    }
   }
 
   /// A burst would fetch twice the bytes of a short stretch, so that is fetched at once.

@@ -66,6 +66,8 @@ class ScoreRules {
     const auto applies = [&](bool condition) { return changed |= condition, condition; };
     if (applies(call_.softcap != 0)) cap<S>(block, keys, scores);
     if (applies(call_.alibi_slopes && !tile.segment->is_sinks)) add_alibi<S>(block, keys, scores);
+    if (applies(list_.stands_for != nullptr && !tile.segment->is_sinks))
+      add_skipped<S>(block, keys, scores);
     if (applies(block.seen == Seen::kMixed)) {
       if (block.is_masked && block.needs_masks) masks_.apply<S>(block, tile, real, scores);
       if (block.is_masked && block.wanted_by != nullptr)
@@ -104,6 +106,18 @@ class ScoreRules {
     S::transform(scores, keys, [&](Floats score, int key, int vector) {
       const Ints distance = block.position[vector] - S::by_key(positions_ + key);
       return fma(-block.slope[vector], abs(__builtin_convertvector(distance, Floats)), score);
+    });
+  }
+
+  template <class S>
+  [[gnu::noinline]] void add_skipped(const Block& block, KeyRange keys, float* scores) const {
+    Floats extra[S::kVectorsPerKey];
+    for (int lane = 0; lane < S::kVectorsPerKey * kLanes; ++lane) {
+      const int row = std::min(lane % S::kWidth, block.num_rows - 1);
+      extra[lane / kLanes][lane % kLanes] = list_.stands_for[block.first_row + row];
+    }
+    S::transform(scores, keys, [&](Floats score, int /*key*/, int vector) {
+      return extra[vector] > -kInfinity ? log2_add_exp2(extra[vector], score) : score;
     });
   }
 

@@ -10,20 +10,23 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// Weights are taken this many at a time.
+inline constexpr int kWeightVectors = 4;
+inline constexpr int kWeightStep = kWeightVectors * kLanes;
+
 /// From scores to weights. Those past `size`, up to a whole step, become 0.
 inline void exponentiate_row(const SketchWeights& weights, int64_t q_head, int size) {
-  constexpr int kStep = 4 * kLanes;
   float* const row = weights.row(q_head);
-  float* const end = row + round_up(size, kStep);
+  float* const end = row + round_up(size, kWeightStep);
   std::fill(row + size, end, -kInfinity);
   Floats largest = splat(-kInfinity);
-  for (const float* at = row; at < end; at += kStep)
+  for (const float* at = row; at < end; at += kWeightStep)
     largest = max(
         max(max(load(at), load(at + kLanes)), max(load(at + 2 * kLanes), load(at + 3 * kLanes))),
         largest);
   largest = max_across(largest);
   Floats sum{};
-  for (float* at = row; at < end; at += kStep) {
+  for (float* at = row; at < end; at += kWeightStep) {
     Floats four[4];
     SPLITFUSE_UNROLL
     for (int index = 0; index < 4; ++index) four[index] = load(at + index * kLanes) - largest;
@@ -53,7 +56,7 @@ inline float threshold_for(const float* row, int size, float budget) {
   constexpr float kAlwaysKept = 0.25F;  // The skipped weight needs some keys to go to.
   const auto sum_below = [&](float threshold) {
     Floats sums[4] = {};
-    for (int at = 0; at < size; at += 4 * kLanes) {
+    for (int at = 0; at < size; at += kWeightStep) {
       SPLITFUSE_UNROLL
       for (int index = 0; index < 4; ++index) {
         const Floats weight = load(row + at + index * kLanes);
@@ -79,22 +82,34 @@ inline int32_t choose_keys(KeyChoice& choice, int32_t first_key, int32_t* keys) 
   const float* const first = choice.weights.row(choice.first_q_head);
   const int64_t stride = choice.weights.stride;
   float thresholds[kRowStep];
-  Floats skipped[kRowStep];
-  for (int row = 0; row < choice.num_rows; ++row) {
+  for (int row = 0; row < choice.num_rows; ++row)
     thresholds[row] = threshold_for(first + row * stride + begin, end - begin, choice.skipped[row]);
-    skipped[row] = Floats{};
-  }
+  Floats skipped[kRowStep];
+  std::fill_n(skipped, choice.num_rows, Floats{});
   const Ints lanes = counting<1>(LaneIndices{});
   int32_t count = 0;
-  for (int32_t column = begin; column < end; column += kLanes) {
-    Floats is_needed{};  // A weight of NaN is, so that it shows.
-    for (int row = 0; row < choice.num_rows; ++row)
-      is_needed = load(first + row * stride + column) < thresholds[row] ? is_needed : splat(1.0F);
-    is_needed = lanes < end - column ? is_needed : Floats{};
-    for (int row = 0; row < choice.num_rows; ++row)
-      skipped[row] =
-          is_needed == 0.0F ? skipped[row] + load(first + row * stride + column) : skipped[row];
-    count += store_chosen(keys + count, lanes + (first_key + column), is_needed);
+  for (int32_t column = begin; column < end; column += kWeightStep) {
+    Floats is_needed[kWeightVectors] = {};  // A weight of NaN is, so that it shows.
+    for (int row = 0; row < choice.num_rows; ++row) {
+      const float* weights = first + row * stride + column;
+      SPLITFUSE_UNROLL
+      for (int at = 0; at < kWeightVectors; ++at)
+        is_needed[at] = load(weights + at * kLanes) < thresholds[row] ? is_needed[at] : splat(1.0F);
+    }
+    SPLITFUSE_UNROLL
+    for (int at = 0; at < kWeightVectors; ++at) {
+      const int32_t from = column + at * kLanes;
+      is_needed[at] = lanes < end - from ? is_needed[at] : Floats{};
+      count += store_chosen(keys + count, lanes + (first_key + from), is_needed[at]);
+    }
+    for (int row = 0; row < choice.num_rows; ++row) {
+      const float* weights = first + row * stride + column;
+      Floats sum{};
+      SPLITFUSE_UNROLL
+      for (int at = 0; at < kWeightVectors; ++at)
+        sum = is_needed[at] == 0.0F ? sum + load(weights + at * kLanes) : sum;
+      skipped[row] += sum;
+    }
   }
   for (int row = 0; row < choice.num_rows; ++row) choice.skipped[row] = sum_across(skipped[row])[0];
   return count;

@@ -41,6 +41,17 @@ SPLITFUSE_INLINE Floats exp2(Floats x) {
   return one[0];
 }
 
+/// log2(2^a + 2^b), within 2e-5, for a finite `a`.
+SPLITFUSE_INLINE Floats log2_add_exp2(Floats a, Floats b) {
+  // A polynomial for log2(1 + x) / x on [0, 1], from the highest power down.
+  constexpr float kTerms[] = {0.0463852452F, -0.196269376F, 0.41759558F, -0.70966276F, 1.44196561F};
+  const Floats x = exp2(-abs(a - b));
+  Floats sum{};
+  SPLITFUSE_UNROLL
+  for (const float term : kTerms) sum = fma(sum, x, splat(term));
+  return fma(sum, x, max(a, b));
+}
+
 /// Within a few units in the last place.
 SPLITFUSE_INLINE Floats tanh(Floats x) {
   const Floats decay = exp2(abs(x) * -2.88539008F);  // e^(-2|x|)
