@@ -56,21 +56,22 @@ TEST(Formats, Float8SaturatesAndRoundsTiesToEven) {
             elements(array_of(kFloat32, {21}, {57344, 57344, -57344, 0, 0x1p-15, 8, 12})));
 }
 
-TEST(Formats, KernelsDecodeEveryFloat8ByteAsReadDoes) {
+void expect_every_float8_byte_as_read(int64_t dim) {
   // Each request has one key, whose byte fills its value and is its score.
-  const Array bytes(kInt8, {256, 1, 1, 112});
+  const Array bytes(kInt8, {256, 1, 1, dim});
   for (int64_t byte = 0; byte < 256; ++byte) fill(bytes.slice(0, byte, byte + 1), {byte - 128.0});
   const Array ones = indices(std::vector<int64_t>(256, 1));
   for (const std::string_view format : {"float8_e4m3fn", "float8_e5m2"}) {
     const KVCache cache = KVCache::wrap(bytes, bytes, {.dtype = format});
-    const Array numbers(kFloat32, {256, 1, 112});
+    const Array numbers(kFloat32, {256, 1, dim});
     cache.read(consecutive({256}), numbers, {});
-    for (const int64_t heads : {2, 64}) {
-      const Array q = array_of(kBFloat16, {256, heads, 112}, {1});
+    for (const int64_t heads : {2, 16, 64, 272}) {
+      const Array q = array_of(kBFloat16, {256, heads, dim}, {1});
       const Array out(kFloat32, shape_of(q));
       const Array lse(kFloat32, {256, heads});
       for_each_isa([&] {
-        attention(q, cache, {ones, ones}, out, {}, {.scale = 1.0F / 112, .lse = lse});
+        attention(q, cache, {ones, ones}, out, {},
+                  {.scale = 1.0F / static_cast<float>(dim), .lse = lse});
         for (int64_t byte = 0; byte < 256; ++byte) {
           const double number = get(numbers, {byte, 0, 0});
           if (!std::isfinite(number)) {
@@ -78,12 +79,17 @@ TEST(Formats, KernelsDecodeEveryFloat8ByteAsReadDoes) {
             continue;
           }
           EXPECT_EQ(elements(out.slice(0, byte, byte + 1).slice(1, 1, 2)),
-                    std::vector(112, number));
+                    std::vector(dim, number));
           EXPECT_NEAR(get(lse, {byte, 1}), number, std::abs(number) * 1e-6) << format;
         }
       });
     }
   }
+}
+
+TEST(Formats, KernelsDecodeEveryFloat8ByteAsReadDoes) {
+  expect_every_float8_byte_as_read(112);
+  expect_every_float8_byte_as_read(128);  // Whole reads of a table.
 }
 
 TEST(Formats, Int4HoldsLevelsAndOneScale) {

@@ -35,6 +35,27 @@ struct Float8Table : Float8Decoder {
   }
 };
 
+/// fp8 as floats, in the order of `UnzippingDecoder`. That takes half the work of `Float8Decoder`.
+struct UnzippingFloat8Table {
+  const ByteTable* table;
+
+  static bool reads(const PagedRows& rows) {
+    return Float8Table::reads(rows) && rows.dim % (4 * kLanes) == 0;
+  }
+  static UnzippingFloat8Table of(const PagedRows& rows) { return {Float8Table::of(rows, 0).table}; }
+
+  template <class = void>
+  SPLITFUSE_INLINE Floats nth(const std::byte* row, int64_t channel, int index) const {
+    Floats pairs[2];
+    look_up_neighbours(*table, row + channel + index / 4 * 4 * kLanes, pairs);
+    const auto [even, odd] = unzip_words(as<Bits>(pairs[index / 2 % 2]));
+    return index % 2 == 0 ? even : odd;
+  }
+};
+
+template <>
+inline constexpr int kVectorsPerRead<UnzippingFloat8Table> = 4;
+
 /// Whether bfloat16 holds the array's numbers exactly, dynamic scales apart.
 inline bool fits_pairs(const PagedRows& rows) {
   return !rows || Decoder<BFloat16>::reads(rows) || Decoder<int8_t>::reads(rows) ||

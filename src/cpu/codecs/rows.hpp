@@ -56,7 +56,15 @@ SPLITFUSE_INLINE EvenOdd unzip_words(Bits words) {
 }
 
 /// Reads bfloat16 in pairs of vectors: the even channels, then the odd ones.
-struct UnzippingDecoder {};
+struct UnzippingDecoder {
+  static bool reads(const PagedRows& rows) {
+    return Decoder<BFloat16>::reads(rows) && rows.dim % (2 * kLanes) == 0;
+  }
+  SPLITFUSE_INLINE static Floats nth(const std::byte* row, int64_t channel, int index) {
+    const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
+    return index % 2 == 0 ? even : odd;
+  }
+};
 
 /// A decoder reads whole multiples of this many vectors.
 template <class Decode>
@@ -68,9 +76,6 @@ SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t 
                                    int index) {
   if constexpr (requires { decode.nth(row, channel, index); }) {
     return decode.nth(row, channel, index);
-  } else if constexpr (std::is_same_v<Decode, UnzippingDecoder>) {
-    const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
-    return index % 2 == 0 ? even : odd;
   } else {
     return decode(row, channel + index * kLanes);
   }

@@ -14,8 +14,9 @@ SPLITFUSE_TARGET_BEGIN
 
 class KeyScores {
  public:
-  /// With the queries of 64 heads, a packed tile stays in the L1 cache.
-  static constexpr int kTileKeys = 64;
+  /// With the queries of 64 heads, a packed tile stays in the L1 cache. Doubled steps read
+  /// the queries twice as often, and leave more room to them.
+  static constexpr int kTileKeys = Target::kDoublesSteps ? 32 : 64;
 
   /// Of `memory`, in whole lines.
   static int64_t words_for(const IndexerCall& call) {
@@ -89,6 +90,7 @@ class KeyScores {
     rows.start(block);
     rows.load_queries(block, words_, packed_);
     transpose(packed_, block.width, words_.stride, heads.queries);
+    if (!words_.pairs) MatrixKernel::double_queries(block, heads.queries, words_.stride);
     std::fill_n(heads.weights, 2 * heads.width, 0.0F);
     rows.for_each(block, [&](int row, const Token& owner, int head) {
       heads.weights[row] = load_float(call_.weights.at(owner.place, head), call_.weights.dtype);
@@ -115,9 +117,13 @@ class KeyScores {
       ahead_.advance(words_.stride);
       Floats products[kKeys][Vectors] = {};
       const float* line = packed_ + key_offset(words_, first, 0);
-      for (int word = 0; word < num_words; word += kLine, line += kPanel * kLine) {
-        multiply<Pairs, 1, kLine>(products, heads.queries + word * Vectors * kLanes, line,
-                                  std::min(kLine, num_words - word));
+      if constexpr (Target::kDoublesSteps) {
+        multiply_doubled<Pairs, true>(products, heads.queries, line, num_words);
+      } else {
+        for (int word = 0; word < num_words; word += kLine, line += kPanel * kLine) {
+          multiply<Pairs, 1, kLine>(products, heads.queries + word * Vectors * kLanes, line,
+                                    std::min(kLine, num_words - word));
+        }
       }
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) {

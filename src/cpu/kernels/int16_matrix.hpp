@@ -19,12 +19,13 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
   static constexpr bool kIsAvailable = Target::kInt16Matrix;
 
   /// Each part of a row must be padded to whole vectors of int16. It repays its packing with fewer
-  /// rows than floats do.
+  /// rows than floats do, but needs more with wide heads, whose scores often stay in floats.
   static bool serves(const Call& call, const Span& span) {
     const KeyWords words(call, false);
     const int64_t rows = call.rows_of(span);
+    const int64_t least = words.stride <= 128 ? kMaxWidth : 4 * kMaxWidth;
     const bool has_rows = !StreamingKernel::serves(call, span) ||
-                          (rows >= kMaxWidth && round_up(rows, kLanes) - rows <= rows / 7);
+                          (rows >= least && round_up(rows, kLanes) - rows <= rows / 7);
     return has_rows && may_round(call) && words.stride % kInt16Lanes == 0 &&
            words.rope_word % kInt16Lanes == 0 && round_up(call.value_dim, kLine) % kInt16Lanes == 0;
   }
@@ -43,12 +44,13 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
   [[nodiscard]] int64_t query_words() const { return words_.stride * 3 / 2 + 2; }
 
   void load_queries(const ItemRows& rows, const Block& block) const {
-    MatrixKernel::load_queries(rows, block);
+    load_columns(rows, block);
     with_shape(block, [&]<class S>(S /*shape*/) {
       store(query_units(block) + block.width,
             round_queries<S>(block.queries, words_.stride, call_.q.dtype, int16_queries(block),
                              query_units(block)));
     });
+    double_queries(block, block.queries, words_.stride * 3 / 2);
   }
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
@@ -84,6 +86,8 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
     return rounds_once(block, tile, [&] {
       // Values that would magnify the weights' rounding would magnify that of the scores too.
       if (!values_.round(tile, int16_values_, ahead_)) return false;
+      if constexpr (Target::kDoublesSteps)
+        double_steps<kPanel>(int16_values_, tile.size() / 2 * work_.value_words / kPanel);
       keys_.round(tile, words_, int16_keys_, ahead_);
       return true;
     });
@@ -101,7 +105,6 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
     constexpr int kKeys = kKeyStep<S>;
     constexpr int kVectors = S::kVectorsPerKey;
     const float* const queries = int16_queries(block);
-    const float* const end = query_units(block);
     Floats factors[kVectors];
     for (int vector = 0; vector < kVectors; ++vector) {
       factors[vector] = load(query_units(block) + vector * kLanes) * factor_;
@@ -111,11 +114,15 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
       ahead_.advance(words_.stride);
       Ints sums[kKeys][kVectors] = {};
       const float* line = int16_keys_ + Int16Keys::offset_of(words_, first, 0);
-      const float* rows = queries;
-      do {
-        multiply_unrolled<true, kLanes, 1, kLanes>(sums, rows, line);
-        line += kPanel * kLanes;
-      } while ((rows += kLanes * S::kWidth) != end);
+      if constexpr (Target::kDoublesSteps) {
+        multiply_doubled<true, true>(sums, queries, line, words_.stride / 2);
+      } else {
+        const float* rows = queries;
+        do {
+          multiply_unrolled<true, kLanes, 1, kLanes>(sums, rows, line);
+          line += kPanel * kLanes;
+        } while ((rows += kLanes * S::kWidth) != query_units(block));
+      }
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) {
         SPLITFUSE_UNROLL
@@ -140,13 +147,18 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
       unit = unit < 0x1p-120F ? Floats{} : unit;  // Subnormal numbers would be slow.
     }
     const int steps = keys.hi / 2;
+    if constexpr (Target::kDoublesSteps) double_steps<S::kWidth>(work_.weights, steps);
     for (int channel = 0; channel < work_.value_words; channel += kChannels) {
       Ints sums[kChannels][kVectors] = {};
       ahead_.advance(keys.hi);
       const float* values = int16_values_ + value_offset(steps, 0, channel);
-      for (int step = 0; step < steps; step += kLanes) {
-        multiply_unrolled<true, kLanes, kPanel, 1>(sums, work_.weights + step * S::kWidth,
-                                                   values + step * kPanel);
+      if constexpr (Target::kDoublesSteps) {
+        multiply_doubled<true, false>(sums, work_.weights, values, steps);
+      } else {
+        for (int step = 0; step < steps; step += kLanes) {
+          multiply_unrolled<true, kLanes, kPanel, 1>(sums, work_.weights + step * S::kWidth,
+                                                     values + step * kPanel);
+        }
       }
       const int zipped = Int16Values::channel_at(channel);
       SPLITFUSE_UNROLL

@@ -90,6 +90,7 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
       store(part(block, units_at()) + first, steps * factor_);
       store(part(block, offsets_at()) + first, as<Floats>(sums * -kUnsignedOffset));
     }
+    Exact::double_queries(block, part(block, floats_at()), floats_.stride);
   }
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
@@ -146,17 +147,22 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
   template <class S>
   SPLITFUSE_INLINE void score_mean(const Block& block, Floats (&scores)[S::kVectorsPerKey]) const {
     constexpr int kVectors = S::kVectorsPerKey;
-    Floats sums[4][kVectors] = {};
+    Floats sums[4 * kVectors] = {};
     for (int word = 0; word < floats_.stride; word += 4) {
       SPLITFUSE_UNROLL
       for (int index = 0; index < 4 * kVectors; ++index) {
-        Floats& sum = sums[index / kVectors][index % kVectors];
-        sum = fma(load(part(block, floats_at() + word) + index * kLanes),
-                  splat(keys_.mean[word + index / kVectors]), sum);
+        const float* mean = keys_.mean + word;
+        sums[index] = fma(load(part(block, floats_at() + word) + index * kLanes),
+                          Target::kDoublesSteps ? load_two_words(mean + index / (2 * kVectors) * 2)
+                                                : splat(mean[index / kVectors]),
+                          sums[index]);
       }
     }
-    for (int at = 0; at < kVectors; ++at)
-      scores[at] = (sums[0][at] + sums[1][at] + sums[2][at] + sums[3][at]) * factor_;
+    for (int index = 0; index < 2 * kVectors; ++index) sums[index] += sums[index + 2 * kVectors];
+    for (int at = 0; at < kVectors; ++at) {
+      scores[at] = factor_ * (Target::kDoublesSteps ? add_steps(sums[2 * at], sums[2 * at + 1])
+                                                    : sums[at] + sums[at + kVectors]);
+    }
   }
 
   template <class S>
@@ -189,6 +195,7 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
           multiply_bytes<true>(sums, rows, line);
           line += kPanel * 4;
         } while ((rows += 4 * S::kWidth) != units);
+        settle(sums);
       }
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) {
@@ -269,6 +276,7 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
         const float* values = int8_values_ + value_offset(kSteps, 0, channel);
         for (int step = 0; step < kSteps; step += 4)
           multiply_bytes<false>(sums, work_.weights + step * S::kWidth, values + step * kPanel);
+        settle(sums);
       }
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {

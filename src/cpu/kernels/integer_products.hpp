@@ -66,6 +66,8 @@ template <class Decode>
         high[key] = dot_bytes(other, digits[3], dot_bytes(one, digits[1], high[key]));
       }
     } while ((word += kLanes) != num_words);
+    settle(low);
+    settle(high);
     SPLITFUSE_UNROLL
     for (int key = 0; key < kKeys; key += 4) {
       Ints sums[4];
@@ -109,6 +111,7 @@ template <class S, int Rows, int Vectors = kAccumulators / 4, class Decode>
         }
       }
     } while (values != end);
+    settle(line);
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       Floats sorted[Vectors];

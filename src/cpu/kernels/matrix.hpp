@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cpu/attention/softmax.hpp"
+#include "cpu/kernels/doubled_steps.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/products.hpp"
 #include "cpu/kernels/squares.hpp"
@@ -95,10 +96,15 @@ class MatrixKernel {
   static constexpr int kKeyStep = kAccumulators / S::kVectorsPerKey;
 
   void load_queries(const ItemRows& rows, const Block& block) const {
-    rows.load_queries(block, words_, work_.staging);
-    transpose(work_.staging, block.width, words_.stride, block.queries);
+    load_columns(rows, block);
+    if (!words_.pairs) double_queries(block, block.queries, words_.stride);
     if (Target::kBf16Squares && words_.pairs)
       with_shape(block, [&]<class S>(S) { zip_steps<S::kWidth>(block.queries, words_.stride); });
+  }
+
+  static void double_queries(const Block& block, float* queries, int steps) {
+    if constexpr (Target::kDoublesSteps)
+      with_shape(block, [&]<class S>(S) { double_steps<S::kWidth>(queries, steps); });
   }
 
   [[nodiscard]] const float* outputs_by_row(const Block& block) const {
@@ -133,6 +139,11 @@ class MatrixKernel {
     return key_words <= 128 ? 64 : 32;
   }
 
+  void load_columns(const ItemRows& rows, const Block& block) const {
+    rows.load_queries(block, words_, work_.staging);
+    transpose(work_.staging, block.width, words_.stride, block.queries);
+  }
+
   void pack_tile_keys(const KeyTile& tile, Prefetcher::Cursor& ahead) const {
     pack_keys(tile, words_, work_.of_kernel, ahead);
     if (Target::kBf16Squares && words_.pairs)
@@ -145,6 +156,8 @@ class MatrixKernel {
     });
     if (Target::kBf16Squares && value_pairs_)
       zip_steps<kPanel>(packed_values_, tile.padded_size() / 2 * work_.value_words / kPanel);
+    if (Target::kDoublesSteps && !value_pairs_)
+      double_steps<kPanel>(packed_values_, tile.padded_size() * work_.value_words / kPanel);
   }
 
   template <bool Pairs>
@@ -176,12 +189,16 @@ class MatrixKernel {
       ahead_.advance(words_.stride);
       Floats sums[kKeys][S::kVectorsPerKey] = {};
       const float* line = work_.of_kernel + key_offset(words_, first, 0);
-      int word = 0;
-      do {
-        add_products<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
-                                      std::min(kLine, num_words - word));
-        line += kPanel * kLine;
-      } while ((word += kLine) < num_words);
+      if constexpr (Target::kDoublesSteps) {
+        multiply_doubled<Pairs, true>(sums, block.queries, line, num_words);
+      } else {
+        int word = 0;
+        do {
+          add_products<Pairs, 1, kLine>(sums, block.queries + word * S::kWidth, line,
+                                        std::min(kLine, num_words - word));
+          line += kPanel * kLine;
+        } while ((word += kLine) < num_words);
+      }
       if constexpr (kInSquares<Pairs>) sort_squares(sums);
       float* score = work_.scores + first * S::kWidth;
       const Floats factor = splat(factor_);
@@ -214,6 +231,8 @@ class MatrixKernel {
     const int steps = (keys.hi - keys.lo) / kKeysPerStep;
     const int tile_steps = tile.padded_size() / kKeysPerStep;
     if constexpr (kInSquares<Pairs>) zip_steps<S::kWidth>(work_.weights + first * S::kWidth, steps);
+    if constexpr (Target::kDoublesSteps)
+      double_steps<S::kWidth>(work_.weights + first * S::kWidth, steps);
     float* output = block.outputs;
     for (int channel = 0; channel < call_.value_dim; channel += kChannels) {
       // A tile is summed from zero, which keeps rounding from piling up over a long request.
@@ -221,7 +240,11 @@ class MatrixKernel {
       ahead_.advance(steps);
       const float* values = packed_values_ + value_offset(tile_steps, first, channel);
       if constexpr (kInSquares<Pairs>) values += channel % kPanel;  // Each has two words there.
-      add_products<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth, values, steps);
+      if constexpr (Target::kDoublesSteps) {
+        multiply_doubled<Pairs, false>(sums, work_.weights + first * S::kWidth, values, steps);
+      } else {
+        add_products<Pairs, kPanel, 1>(sums, work_.weights + first * S::kWidth, values, steps);
+      }
       if constexpr (kInSquares<Pairs>) sort_squares(sums);
       SPLITFUSE_UNROLL
       for (int column = 0; column < kChannels; ++column) {

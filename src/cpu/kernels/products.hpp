@@ -70,9 +70,13 @@ SPLITFUSE_INLINE void with_values(const KeyTile& tile, bool pairs, const Use& us
   with_decoder(paged, tile.head, [&](auto decode) { use(std::false_type(), decode); });
 }
 
+template <class Decode>
+inline constexpr bool kIsUnzipping =
+    std::is_same_v<Decode, UnzippingDecoder> || std::is_same_v<Decode, UnzippingFloat8Table>;
+
 /// `load_values` gives each two vectors unzipped in runs of this many channels, or in order for 0.
 template <bool Pairs, class Decode>
-inline constexpr int kUnzippedRun = std::is_same_v<Decode, UnzippingDecoder>            ? 1
+inline constexpr int kUnzippedRun = kIsUnzipping<Decode>                                ? 1
                                     : Pairs&& std::is_same_v<Decode, Decoder<BFloat16>> ? 4
                                                                                         : 0;
 

@@ -26,11 +26,13 @@ class StreamingKernel {
   static constexpr int kKeyStep = kAccumulators;
 
   /// The matrix kernel needs rows enough to repay its packing, and to outweigh their padding to
-  /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner.
+  /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner. Where keys are
+  /// converted in passing, it pays later.
   static bool serves(const Call& call, const Span& span) {
     const int64_t num_rows = call.rows_of(span);
     if (call.value_dim % kLanes != 0) return false;
     if (Target::kPacksEarly) return num_rows <= kLanes + kLanes / 2;
+    if (reads_in_place(call)) return num_rows <= 256;
     return num_rows < 4 * kLanes || round_up(num_rows, kLanes) - num_rows > num_rows / 16;
   }
   static int64_t scratch_words(const Workspace& work) { return kMaxTileKeys * work.key_words; }
@@ -42,7 +44,7 @@ class StreamingKernel {
         by_channels_(scores_by_channels(call, num_rows)),
         staggers_(num_rows <= 4),
         words_(call, may_pair && keys_in_pairs(call)),
-        unzips_keys_(by_channels_ && may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
+        unzips_keys_(may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
                      may_unzip(call.new_kv.keys) && !call.converts_rows()),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes, num_rows)) {}
 
@@ -56,7 +58,7 @@ class StreamingKernel {
 
   [[nodiscard]] int max_width() const { return by_channels_ ? 4 : kLanes; }
   [[nodiscard]] int width_for(int num_rows) const {
-    const int least = by_channels_ ? 1 : 4;
+    const int least = is_by_channels(num_rows) ? 1 : 4;
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(num_rows, least))));
   }
 
@@ -71,7 +73,7 @@ class StreamingKernel {
 
   void load_queries(const ItemRows& rows, const Block& block) const {
     rows.load_queries(block, words_, work_.staging);
-    if (by_channels_) {
+    if (is_by_channels(block.width)) {
       return arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_,
                               block.queries);
     }
@@ -81,7 +83,9 @@ class StreamingKernel {
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
     ahead_.advance(2 * kRoundsPerPause);
     value_pairs_ = may_pair_ && values_in_pairs(call_, tile);
-    const bool packs = !by_channels_ && !is_whole_lines(tile.source(), words_);
+    const bool is_ready = by_channels_ || is_whole_lines(tile.source(), words_);
+    converts_keys_ = !is_ready && reads_in_place(call_);
+    const bool packs = !is_ready && !converts_keys_;
     ahead_ = prefetcher.start(
         ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, words_) : 0));
     line_bytes_ = packs ? kPanel * kCacheLine : kCacheLine;
@@ -97,7 +101,7 @@ class StreamingKernel {
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
     if constexpr (S::kWidth <= 4) {
-      if (by_channels_) {
+      if (is_by_channels(S::kWidth)) {
         return with_rows<S>(block, [&](auto rows) {
           with_key_decoder(tile, [&](auto pairs, auto decode) {
             score_by_channels<S, rows, pairs>(decode, block.queries, words_.num_words, tile, keys,
@@ -135,9 +139,25 @@ class StreamingKernel {
 
   template <class S, int Vectors>
   SPLITFUSE_INLINE void score_quads(const Block& block, const KeyTile& tile, KeyRange keys) {
+    if constexpr (Target::kSharesPorts && S::kWidth > 4) {
+      if (converts_keys_) return score_in_slices<S, Vectors>(block, tile, keys);
+    }
     const auto multiply = words_.pairs ? score_by_quads<S, Target::kBf16Dot, Vectors>
                                        : score_by_quads<S, false, Vectors>;
     multiply(block.queries, words_, tile, line_bytes_, keys, writer_for(tile), ahead_);
+  }
+
+  template <class S, int Vectors>
+  SPLITFUSE_INLINE void score_in_slices(const Block& block, const KeyTile& tile, KeyRange keys) {
+    constexpr int kMostChannels = 192;  // A slice of the queries stays in the L1 cache.
+    const int64_t dim = call_.head_dim;
+    const int64_t slice = round_up(dim / ceil_div(dim, kMostChannels), kLanes);
+    with_decoder(tile.source().keys, tile.head, [&](auto decode) {
+      for (int64_t begin = 0; begin < dim; begin += slice) {
+        convert_and_score<S, Vectors>(decode, block.queries, begin, std::min(begin + slice, dim),
+                                      tile, keys, work_.of_kernel, writer_for(tile), ahead_);
+      }
+    });
   }
 
   template <class S>
@@ -168,7 +188,7 @@ class StreamingKernel {
   template <class Use>
   SPLITFUSE_INLINE void with_key_decoder(const KeyTile& tile, const Use& use) const {
     if constexpr (kUnzips) {
-      if (unzips_keys_) return use(std::false_type(), UnzippingDecoder());
+      if (unzips_keys_) return with_unzipping_decoder(tile.source().keys, use);
     }
     with_keys(tile.source().keys, tile.head, words_.pairs, use);
   }
@@ -176,7 +196,7 @@ class StreamingKernel {
   template <bool MayPair, class Use>
   SPLITFUSE_INLINE void with_value_decoder(const KeyTile& tile, const Use& use) const {
     if constexpr (kUnzips) {
-      if (may_unzip(tile.source().values)) return use(std::false_type(), UnzippingDecoder());
+      if (may_unzip(tile.source().values)) return with_unzipping_decoder(tile.source().values, use);
     }
     with_values<MayPair>(tile, value_pairs_, use);
   }
@@ -189,14 +209,36 @@ class StreamingKernel {
 
   static bool may_unzip(const PagedRows& paged) {
     return kUnzips &&
-           (!paged || (Decoder<BFloat16>::reads(paged) && paged.dim % (2 * kLanes) == 0));
+           (!paged || UnzippingDecoder::reads(paged) || UnzippingFloat8Table::reads(paged));
+  }
+
+  template <class Use>
+  SPLITFUSE_INLINE static void with_unzipping_decoder(const PagedRows& paged, const Use& use) {
+    if constexpr (Target::kByteTables) {
+      if (is_float8(paged)) return use(std::false_type(), UnzippingFloat8Table::of(paged));
+    }
+    use(std::false_type(), UnzippingDecoder());
+  }
+
+  static bool has_whole_vectors(const Call& call) {
+    return !call.cache.rope && call.head_dim % kLanes == 0;
+  }
+
+  /// Whether blocks of any size do without packed keys.
+  static bool reads_in_place(const Call& call) {
+    return Target::kSharesPorts && has_whole_vectors(call);
+  }
+
+  /// Of a block with so many rows.
+  [[nodiscard]] bool is_by_channels(int num_rows) const {
+    return by_channels_ || (num_rows <= 4 && reads_in_place(call_));
   }
 
   /// Converting or padding keys for each of two blocks is still a tenth faster than packing them
   /// once.
   static bool scores_by_channels(const Call& call, int64_t num_rows) {
     const bool packs = !is_whole_lines(call.cache, KeyWords(call, keys_in_pairs(call)));
-    return num_rows <= (packs ? 8 : 4) && !call.cache.rope && call.head_dim % kLanes == 0;
+    return num_rows <= (packs ? 8 : 4) && has_whole_vectors(call);
   }
 
   /// A tile costs some 600 cycles whatever its length, but should leave room in the L1 cache. With
@@ -227,8 +269,10 @@ class StreamingKernel {
   [[nodiscard]] int64_t block_rounds(int64_t keys, int num_rows) const {
     const int width = width_for(num_rows);
     const int64_t for_scores =
-        by_channels_ ? keys * ceil_div(words_.num_words, kLanes) / std::min(kLanes / width, 4)
-                     : keys * width * words_.stride / (kAccumulators * kLanes);
+        is_by_channels(width)
+            ? keys * ceil_div(words_.num_words, kLanes) / std::min(kLanes / width, 4)
+            : keys * width * words_.stride / (kAccumulators * kLanes);
+    // Passes of eight rows take no more than two of four.
     const int64_t per_step = num_rows / 4 * value_rounds(4, call_.value_dim) +
                              (num_rows % 4 == 0 ? 0 : value_rounds(num_rows % 4, call_.value_dim));
     const int64_t steps = value_pairs_ && width > 1 ? keys / 2 : keys;
@@ -238,13 +282,14 @@ class StreamingKernel {
   const Call& call_;
   Workspace work_;
   bool may_pair_;
-  bool by_channels_;
-  bool staggers_;  ///< Not where more rows read a value again, and the CPU's prefetcher helps.
+  bool by_channels_;  ///< For all blocks.
+  bool staggers_;     ///< Not where more rows read a value again, and the CPU's prefetcher helps.
   KeyWords words_;
   bool unzips_keys_;
   int tile_keys_;
   // Of the current tile.
   bool value_pairs_ = false;
+  bool converts_keys_ = false;
   int64_t line_bytes_ = 0;
   Prefetcher::Cursor ahead_;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 // The streaming kernel's second product: weights times values. A pass goes through a tile's keys
-// with up to four rows of some channels in the accumulators.
+// with a few rows of some channels in the accumulators.
 
 #include <algorithm>
 #include <bit>
@@ -11,26 +11,33 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// The most rows in a pass. Eight convert each value less often, and four take fewer loads.
+template <class Decode>
+inline constexpr int kPassRows =
+    Target::kSharesPorts && !std::is_same_v<Decode, Decoder<float>> && kVectorsPerRead<Decode> <= 2
+        ? 8
+        : 4;
+
 /// Of channels in a pass. Narrow vectors need all the accumulators to hide the latency of their
 /// products, however few the rows.
 constexpr int value_vectors(int rows) {
-  return kAccumulators / (Target::kFillsAccumulators && rows < 3 ? rows : 4);
+  return kAccumulators / (Target::kFillsAccumulators && rows < 3 ? rows : std::max(rows, 4));
 }
 
 /// With registers to spare, a row's last one or two vectors join the pass before them.
-inline constexpr int kSpareVectors = Target::kSpareVectors;
+constexpr int spare_vectors(int rows) { return Target::kSpareVectors / (rows > 4 ? 2 : 1); }
 
 /// The vectors that the next pass takes, of those `left`.
 constexpr int64_t pass_vectors(int rows, int64_t left) {
   const int usual = value_vectors(rows);
-  if (left >= usual) return left <= usual + kSpareVectors ? left : usual;
+  if (left >= usual) return left <= usual + spare_vectors(rows) ? left : usual;
   return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
 }
 
 /// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
 constexpr int next_size(int rows, int vectors) {
   const int usual = value_vectors(rows);
-  if (vectors >= usual && vectors < usual + kSpareVectors) return vectors + 1;
+  if (vectors >= usual && vectors < usual + spare_vectors(rows)) return vectors + 1;
   return std::min(vectors, usual) / 2;
 }
 
@@ -74,24 +81,31 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
   constexpr int kKeys = Pairs ? 2 : 1;
   constexpr int kUnzipped = kUnzippedRun<Pairs, Decode>;
   // A whole tile's bursts at once would stall the loads behind them.
-  constexpr int kRun = Prefetcher::kStepsInLoops ? 1
+  constexpr int kRun = Prefetcher::kStepsInLoops ? (Rows > 4 ? 4 : 2)
                                                  : std::min<int>(2 * std::bit_ceil(unsigned{Rows}),
                                                                  kAccumulators / kKeys);
+  // Two rounds read no more than a burst of 16-bit values.
+  constexpr int kPerBurst = Pairs || std::is_same_v<Decode, Decoder<float>> ? kRun / 2 : kRun;
   const auto& [block, weights, tile, keys, staggers] = from;
   const int64_t width = block.width;
   Floats sums[Rows][Vectors] = {};
   const std::byte* const* values = tile.value_rows + keys.lo;
-  const float* weight = weights + keys.lo / kKeys * width + first_row;
-  int64_t aside = kRun == 1 && staggers ? 1 : 0;
+  const int64_t aside = Prefetcher::kStepsInLoops && Rows <= 4 && staggers ? 1 : 0;
+  const float* weight = weights + (keys.lo / kKeys + aside) * width + first_row;
+  const int64_t to_next[] = {(1 - 2 * aside) * width, (1 + 2 * aside) * width};
+  const int64_t turns[] = {aside * kKeys, -aside * kKeys};
   do {
     ahead.before_loop(kRun);
     SPLITFUSE_UNROLL
-    for (int step = 0; step < kRun; ++step, values += kKeys, weight += width, aside = -aside) {
-      ahead.in_loop();
-      if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop();
-      add_products<Pairs>(decode, values + aside * kKeys, channel, weight + aside * width, sums);
+    for (int step = 0; step < kRun; weight += to_next[step++ % 2], values += kKeys) {
+      if (step % kPerBurst == 0) {
+        ahead.in_loop(kPerBurst);
+        if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop(kPerBurst);
+      }
+      add_products<Pairs>(decode, values + turns[step % 2], channel, weight, sums);
     }
   } while (values != tile.value_rows + keys.hi);
+  settle(sums);
 
   const int64_t stride = round_up(tile.source().values.dim, kLine);
   float* output = block.outputs + first_row * stride + channel;
@@ -132,13 +146,14 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
 }
 
 /// Adds to all the block's sums from `first_row` on: `Rows` rows at a time, and then the rest.
-template <bool Pairs, int Rows = 4, class Decode>
+template <bool Pairs, class Decode, int Rows = kPassRows<Decode>>
 [[gnu::noinline]] void add_values(Decode decode, const WeightedValues& from,
                                   Prefetcher::Cursor& cursor, int first_row = 0) {
   const int end_row = from.block.num_rows - (from.block.num_rows - first_row) % Rows;
   if (first_row < end_row) add_passes<Pairs, Rows>(decode, from, first_row, end_row, cursor);
   if constexpr (Rows > 1) {
-    if (end_row < from.block.num_rows) add_values<Pairs, Rows - 1>(decode, from, cursor, end_row);
+    if (end_row == from.block.num_rows) return;
+    add_values<Pairs, Decode, std::min(Rows - 1, 4)>(decode, from, cursor, end_row);
   }
 }
 

@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#include <type_traits>
+
 #define SPLITFUSE_LANES 16
 #include "cpu/simd/vectors.hpp"
 
@@ -21,7 +23,7 @@ struct Avx512Base : TargetBase {
 
 /// Tuned on Ice Lake.
 struct XeonBase : Avx512Base {
-  static constexpr bool kSplitsBf16 = true;
+  static constexpr bool kSplitsBf16 = true, kSharesPorts = true, kDoublesSteps = true;
   static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
 };
 
@@ -30,6 +32,25 @@ inline constexpr int kAccumulators = 16;
 inline constexpr Ints kIota = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+/// GCC's intrinsic would move the sums from register to register.
+SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+/// After a loop. What is done with its sums next would make GCC move them in every round.
+template <class Sum, int Count>
+SPLITFUSE_INLINE void settle(Sum (&sums)[Count]) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Count; ++index) {
+    if constexpr (std::is_array_v<Sum>) {
+      settle(sums[index]);
+    } else {
+      asm volatile("" : "+v"(sums[index]));
+    }
+  }
+}
 
 SPLITFUSE_INLINE __m512i load_halves(const void* source) {
   return _mm512_castsi256_si512(load<__m256i>(source));

@@ -48,29 +48,31 @@ SPLITFUSE_INLINE Ints pick_bytes(Ints first, Ints second, Ints indices) {
   return indices;
 }
 
-/// Two vectors of pairs from one of bytes. Lane i pairs the bytes i * Step and i * Step + Apart.
-template <int Step, int Apart>
-SPLITFUSE_INLINE void look_up_pairs(const ByteTable& table, Ints bytes, Floats* pairs) {
-  const Ints low = pick_bytes(load<Ints>(table.low), load<Ints>(table.low + 64), bytes);
-  const Ints high = pick_bytes(load<Ints>(table.high), load<Ints>(table.high + 64), bytes) |
+/// Two vectors of pairs from one of bytes: from the first and the second half of each 16 of them.
+SPLITFUSE_INLINE void look_up_pairs(const ByteTable& table, __m512i bytes, Floats* pairs) {
+  const auto indices = as<Ints>(bytes);
+  const Ints low = pick_bytes(load<Ints>(table.low), load<Ints>(table.low + 64), indices);
+  const Ints high = pick_bytes(load<Ints>(table.high), load<Ints>(table.high + 64), indices) |
                     as<Ints>(as<Bits>(bytes) & 0x80808080);
-  SPLITFUSE_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const Ints first = (kIota + half * kLanes) * Step;
-    const Ints order = first * 0x01010101 + (0x40004000 + Apart * 0x01010000);
-    pairs[half] = as<Floats>(pick_bytes(low, high, order));
-  }
+  pairs[0] = as<Floats>(_mm512_unpacklo_epi8(as<__m512i>(low), as<__m512i>(high)));
+  pairs[1] = as<Floats>(_mm512_unpackhi_epi8(as<__m512i>(low), as<__m512i>(high)));
 }
 
 SPLITFUSE_INLINE void look_up_neighbours(const ByteTable& table, const void* bytes, Floats* pairs) {
-  look_up_pairs<2, 1>(table, load<Ints>(bytes), pairs);
+  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+  look_up_pairs(table, _mm512_permutexvar_epi64(order, load<__m512i>(bytes)), pairs);
 }
 
 /// Pairs two rows, channel by channel.
 SPLITFUSE_INLINE void look_up_rows(const ByteTable& table, const void* first, const void* second,
                                    Floats* pairs) {
-  look_up_pairs<1, 32>(
-      table, as<Ints>(_mm512_inserti64x4(load_halves(first), load<__m256i>(second), 1)), pairs);
+  // A word of the result takes two channels of each row.
+  const Ints channel = kIota / 4 * 4 + kIota % 2 * 2 + kIota / 2 % 2 * 16;
+  const Ints order = channel * 0x01010101 + 0x41014000;
+  look_up_pairs(
+      table,
+      as<__m512i>(pick_bytes(as<Ints>(load_halves(first)), as<Ints>(load_halves(second)), order)),
+      pairs);
 }
 
 SPLITFUSE_TARGET_END

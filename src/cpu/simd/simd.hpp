@@ -56,13 +56,14 @@ Ints load_half(const void* source);
 Ints zip_bytes(Ints first, Ints second);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
+static_assert(!(Target::kBf16Dot && (Target::kDoublesSteps || Target::kSharesPorts)));
 static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == kAccumulators));
 
 /// Whether any product takes bfloat16 pairs.
 inline constexpr bool kHasPairs = Target::kBf16Dot || Target::kAmx;
 
-// Templates, so that a target's own versions win: `fma` for a running sum, and a load with two
-// uses.
+// Templates, so that a target's own versions win: `fma` for a running sum, a load with two
+// uses, and the end of a loop over sums.
 template <class = void>
 SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
   return fma(a, b, sum);
@@ -71,6 +72,9 @@ template <class = void>
 SPLITFUSE_INLINE Floats load_once(const float* source) {
   return load(source);
 }
+
+template <class Sums>
+SPLITFUSE_INLINE void settle(const Sums& /*sums*/) {}
 
 /// A vector's worth of int8, as int16.
 template <class = void>
