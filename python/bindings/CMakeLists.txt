@@ -7,7 +7,8 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 splitfuse_compile_per_target(probes ${PROJECT_SOURCE_DIR}/benchmarks/probes/loops.cpp)
-nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS
+# NOMINSIZE, since half of a small call is spent here.
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   ${sources} ${probes} ${PROJECT_SOURCE_DIR}/benchmarks/probes/measure.cpp)
 target_link_libraries(_core PRIVATE splitfuse_static)
 # For the table of options, pickling, the exit log and the probes, which are not public.

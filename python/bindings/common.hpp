@@ -43,12 +43,22 @@ struct TypeName {
   char text[Size]{};
 };
 
-/// For an attribute that every call reads. Python caches lookups only by interned names, and
-/// making a name anew costs more than the lookup. Never released, as modules are not.
+/// Python caches lookups only by interned names, and making a name anew costs more than the lookup.
+/// Never released, as modules are not.
+template <TypeName kName>
+nb::handle interned() {
+  static const nb::handle kInterned = PyUnicode_InternFromString(kName.text);
+  return kInterned;
+}
+
+/// Both are for what every call needs.
 template <TypeName kName>
 nb::object attribute(nb::handle object) {
-  static const nb::handle kInterned = PyUnicode_InternFromString(kName.text);
-  return nb::getattr(object, kInterned);
+  return nb::getattr(object, interned<kName>());
+}
+template <TypeName kName>
+nb::object call_method(nb::handle object) {
+  return object.attr(interned<kName>())();
 }
 
 /// Any object, shown as `kName` in signatures and the stub. The function checks it itself, which

@@ -28,13 +28,23 @@ constexpr std::array<Spelling, 7> kSpellings{{{DType::kFloat32, Code::Float, 'f'
                                               {DType::kInt32, Code::Int, 'i'},
                                               {DType::kInt64, Code::Int, 'i'}}};
 
+/// DLPack's table of C functions, `DLPackExchangeAPI`, as far as it is used.
+struct ExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* older_api;
+  void (*for_owned_tensors[3])();
+  int (*describe)(void* tensor, nb::dlpack::dltensor* out);
+};
+
 /// The parts of a framework that are used, looked up once and never released, as modules are not.
 struct Library {
   nb::handle module;
   nb::handle array_type;
   nb::handle empty;
   std::array<nb::handle, kSpellings.size()> dtypes;
-  nb::handle to_dlpack;  // PyTorch only, like the next ones.
+  nb::handle to_dlpack;                                // PyTorch only, like the next ones.
+  decltype(ExchangeApi::describe) describe = nullptr;  // Null in older releases.
   nb::handle cpu;
   nb::handle empty_keywords;
 };
@@ -67,6 +77,12 @@ const Library* torch() {
     library.array_type = keep(loaded.attr("Tensor"));
     library.empty = keep(loaded.attr("empty"));
     library.to_dlpack = keep(loaded.attr("to_dlpack"));
+    const nb::object table =
+        nb::getattr(library.array_type, "__dlpack_c_exchange_api__", nb::none());
+    if (nb::isinstance<nb::capsule>(table)) {
+      const auto* api = static_cast<const ExchangeApi*>(nb::borrow<nb::capsule>(table).data());
+      if (api->major_version == 1) library.describe = api->describe;
+    }
     library.empty_keywords = keep(nb::make_tuple("dtype", "device"));
     library.cpu = keep(loaded.attr("device")("cpu"));
     for (const Spelling spelling : kSpellings) {
@@ -176,15 +192,15 @@ void require_plain_tensor(const char* name, nb::handle tensor) {
       !(has_cuda() && nb::cast<bool>(tensor.attr("is_cuda")))) {
     refuse_device(name, tensor);
   }
-  if (nb::cast<bool>(attribute<"is_neg">(tensor)())) {
+  if (nb::cast<bool>(call_method<"is_neg">(tensor))) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
   }
 }
 
 /// Its address and its bytes.
 std::pair<uintptr_t, int64_t> extent_of(nb::handle storage) {
-  return {nb::cast<uintptr_t>(attribute<"data_ptr">(storage)()),
-          nb::cast<int64_t>(attribute<"nbytes">(storage)())};
+  return {nb::cast<uintptr_t>(call_method<"data_ptr">(storage)),
+          nb::cast<int64_t>(call_method<"nbytes">(storage))};
 }
 
 /// PyTorch lets a storage shrink under its tensors, which is how weights are offloaded.
@@ -194,22 +210,30 @@ void require_backed(const char* name, nb::handle tensor, const View& view) {
     if (view.shape[axis] == 0) return;
     elements += (view.shape[axis] - 1) * view.strides[axis];
   }
-  const auto [first, num_bytes] = extent_of(attribute<"untyped_storage">(tensor)());
+  const auto [first, num_bytes] = extent_of(call_method<"untyped_storage">(tensor));
   const auto offset = static_cast<int64_t>(reinterpret_cast<uintptr_t>(view.data) - first);
   if (first == 0 || offset + elements * size_of(view.dtype) > num_bytes) {
     fail("{} reaches beyond its storage, which was freed or shrunk", name);
   }
 }
 
-View torch_view(const char* name, nb::handle tensor) {
-  nb::capsule capsule;
+nb::capsule to_dlpack(const char* name, nb::handle tensor) {
   try {
-    capsule = nb::borrow<nb::capsule>(torch()->to_dlpack(tensor));
+    return nb::borrow<nb::capsule>(torch()->to_dlpack(tensor));
   } catch (const nb::python_error& error) {
     fail<TypeError>("{} must be a dense tensor with its data in memory: {}", name,
                     nb::str(error.value()).attr("partition")("\n")[0]);
   }
-  const auto& exported = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
+}
+
+View torch_view(const char* name, nb::handle tensor) {
+  nb::dlpack::dltensor exported;
+  nb::capsule capsule;  // Making one takes a third of a tensor's time here.
+  if (torch()->describe == nullptr || torch()->describe(tensor.ptr(), &exported) != 0) {
+    PyErr_Clear();
+    capsule = to_dlpack(name, tensor);
+    exported = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
+  }
   require_rank(name, exported.ndim);
   View view(static_cast<std::byte*>(exported.data) + exported.byte_offset,
             torch_dtype(name, tensor, exported.dtype), {});
@@ -285,7 +309,7 @@ Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
   if (framework != Framework::kTorch || !array.type().is(torch()->array_type)) {
     return memory_of("the result", array, framework);
   }
-  View view(PyLong_AsVoidPtr(attribute<"data_ptr">(array)().ptr()), dtype, {});
+  View view(PyLong_AsVoidPtr(call_method<"data_ptr">(array).ptr()), dtype, {});
   if (view.data == nullptr) return memory_of("the result", array, framework);
   view.device = device;
   view.rank = static_cast<int>(shape.size());
@@ -342,7 +366,7 @@ OnCurrentStream::OnCurrentStream(Device device) {
 Anchor::Anchor(const char* name, nb::handle array, Framework framework)
     : name_(name), framework_(framework), array_(nb::borrow(array)), owner_(nb::borrow(array)) {
   if (framework == Framework::kTorch) {
-    owner_ = attribute<"untyped_storage">(array)();
+    owner_ = call_method<"untyped_storage">(array);
     extent_ = extent_of(owner_);
     return;
   }
