@@ -62,7 +62,8 @@ class Case:
     #: How many keys each request attends to, at random; or how many the indexer picks.
     selected: int | None = None
     #: "captured" is one layer of a model. With "layers", each request is another layer.
-    values: Literal["normal", "peaked", "captured", "layers"] = "normal"
+    #: "heads" come from all its layers, and fit any shape.
+    values: Literal["normal", "peaked", "captured", "layers", "heads"] = "normal"
     #: The model that captured values come from.
     model: str = ""
     #: Reuse one cache for every call even in decode, so that it stays in the CPU's caches.
@@ -243,8 +244,8 @@ class Case:
             self.prefix and f"{self.prefix} keys shared",
             self.selected
             and f"{'picks' if self.is_indexer else 'attends to'} {self.selected} keys",
-            f"the layers of {self.model}"
-            if self.values == "layers"
+            f"the {self.values} of {self.model}"
+            if self.values in ("layers", "heads")
             else self.values != "normal" and f"{self.values} values",
             self.skip_mass and f"skip_mass {self.skip_mass:g}",
             self.products != "exact" and f"{self.products} products",

@@ -123,9 +123,10 @@ def empty_cache(case: Case, num_pages: int, page_size: int) -> sf.KVCache:
 def make_inputs(case: Case) -> Inputs:
     dtype = getattr(torch, case.dtype)
     kv_dtype = dtype if case.is_quantized else getattr(torch, case.cache_dtype)
-    if case.values in ("captured", "layers"):
-        q, k, v = _captured(case)
-        q, k, v = q.to(dtype), k.to(kv_dtype), v.to(kv_dtype)
+    if case.values not in ("normal", "peaked"):
+        from .activations import activations  # Only this path needs Transformers.
+
+        q, k, v = activations(case, dtype, kv_dtype)
         return Inputs(case, q, k, v, k[:0], v[:0])
 
     tokens = sum(request.q_len for request in case.requests)
@@ -158,28 +159,6 @@ def _pool(seed: int) -> Tensor:
 def _repeat(pool: Tensor, *shape: int) -> Tensor:
     count = math.prod(shape)
     return pool.repeat(math.ceil(count / len(pool)))[:count].view(shape)
-
-
-def _captured(case: Case) -> tuple[Tensor, Tensor, Tensor]:
-    """Every request is the start of the same text."""
-    from .models import capture_layers  # Only this path needs Transformers.
-
-    count, length = len(case.requests), max(kv_len for _, kv_len in case.requests)
-    layers = capture_layers(case.model, length)
-    if case.values == "captured":  # The layer with the largest outliers.
-        layers = [max(layers, key=lambda qkv: float(qkv[0].abs().max() * qkv[1].abs().max()))]
-    found = (layers[0][0].shape[1], *layers[0][1].shape[1:], layers[0][2].shape[2])
-    if found != (wanted := (case.q_heads, case.kv_heads, case.head_dim, case.v_dim)):
-        raise ValueError(
-            f"the query heads, KV heads, key size and value size are {wanted}, but must be those "
-            f"of {case.model}: {found}"
-        )
-    parts = []
-    for index, (q_len, kv_len) in enumerate(case.requests):
-        q, k, v = layers[index * len(layers) // count]
-        parts.append((q[kv_len - q_len : kv_len], k[:kv_len], v[:kv_len]))
-    q, k, v = map(torch.cat, zip(*parts, strict=True))
-    return q, k, v
 
 
 class Pages(NamedTuple):

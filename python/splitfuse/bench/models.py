@@ -1,16 +1,13 @@
-"""What the benchmark takes from a real model: its shape, its activations, and its speed."""
+"""What the benchmark takes from a real model: its shape, a text for it, and its speed."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from splitfuse import _models as models
 
@@ -18,7 +15,6 @@ from .results import Result, Timing
 from .targets import OverBaseline
 from .workloads import MODEL
 
-_CAPTURE = "splitfuse_capture"
 _STOCK = "stock"
 # Speeds over stock attention, by the type of our cache. The weights are float32.
 _TARGETS = {
@@ -62,29 +58,9 @@ def reference_text(model: Any, tokenizer: Any, length: int, room: int = 0) -> Te
     return torch.tensor([ids[:length]])
 
 
-def _load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tensor]:
+def load_with_prompt(name: str, length: int, room: int = 0) -> tuple[Any, Tensor]:
     model, tokenizer = models.load(name, "float32")
     return model, reference_text(model, tokenizer, length, room)
-
-
-@functools.lru_cache(maxsize=2)
-def capture_layers(name: str, length: int) -> list[list[Tensor]]:
-    """Each layer's Q, K and V, as [tokens, heads, dim]."""
-    layers = []
-
-    def record(module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kwargs: Any) -> Any:
-        layers.append([each[0].transpose(0, 1).contiguous() for each in (q, k, v)])
-        return sdpa_attention_forward(module, q, k, v, *args, **kwargs)
-
-    AttentionInterface.register(_CAPTURE, record)
-    model, prompt = _load_with_prompt(name, length)
-    model.set_attn_implementation(_CAPTURE)
-    with torch.no_grad():
-        model.base_model(prompt, use_cache=False)
-    shape = attention_shape(name)
-    if not layers or layers[0][1].shape[1:] != (shape["kv_heads"], shape["head_dim"]):
-        raise ValueError(f"{name} does not hand its cached keys to an attention function")
-    return layers
 
 
 def measure_model(
@@ -98,7 +74,7 @@ def measure_model(
     from splitfuse.transformers.timing import time_generation  # Importing it registers ours.
 
     progress(f"loading {name}")
-    model, prompt = _load_with_prompt(name, prompt_length, new_tokens)
+    model, prompt = load_with_prompt(name, prompt_length, new_tokens)
     contenders: dict[str, dict[str, Any]] = {_STOCK: {"stock": True}}
     contenders |= {kv_dtype: {"kv_dtype": kv_dtype} for kv_dtype in _TARGETS}
     for options in contenders.values():

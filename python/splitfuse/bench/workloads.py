@@ -24,6 +24,11 @@ class Workload:
     with_peers: bool = True
 
 
+def _normal_and_real(case: Case) -> list[tuple[str, Case]]:
+    """With the ending of each one's name."""
+    return [("", case), ("-model", replace(case, values="heads", model=_SMOLLM))]
+
+
 def _standard() -> Iterable[Workload]:
     twice = OverPeer(2)
 
@@ -84,10 +89,11 @@ def _standard() -> Iterable[Workload]:
         yield Workload(f"encoder/{name}-float32", replace(case, dtype="float32"), (OverPeer(1.15),))
 
     sparse = Case(requests(8, 1, 131072), 128, 1, 576, 512, values_in_keys=True, selected=2048)
-    dense = OverBaseline(1 / 1.3, "2048 keys in a row", (sparse.gathered(),))
-    yield Workload("selected/attention", sparse, (dense,), with_peers=False)
-    indexer = replace(sparse, q_heads=64, head_dim=128, value_dim=None, call="select_keys")
-    yield Workload("selected/indexer", indexer, (ShareOfLimit(0.7),), with_peers=False)
+    for suffix, case in _normal_and_real(sparse):
+        dense = OverBaseline(1 / 1.3, "2048 keys in a row", (case.gathered(),))
+        yield Workload(f"selected/attention{suffix}", case, (dense,), with_peers=False)
+        indexer = replace(case, q_heads=64, head_dim=128, value_dim=None, call="select_keys")
+        yield Workload(f"selected/indexer{suffix}", indexer, (ShareOfLimit(0.7),), with_peers=False)
 
     def over_exact(name: str, ratio: float, case: Case, **options: Any) -> Workload:
         exact = OverBaseline(ratio, "exact attention", (case,))
@@ -99,8 +105,9 @@ def _standard() -> Iterable[Workload]:
     yield Workload("skip/model-int8", narrow, (OverPeer(5),))
     yield over_exact("skip/random", 1 / 1.15, decode, skip_mass=0.02)
 
-    for name, case in (prefills | {f"chunk{size}": case for size, case in chunks.items()}).items():
-        yield over_exact(f"prefill-int8/{name}", 1.5, case, products="int8")
+    for name, shape in (prefills | {f"chunk{size}": case for size, case in chunks.items()}).items():
+        for suffix, case in _normal_and_real(shape):
+            yield over_exact(f"prefill-int8/{name}{suffix}", 1.5, case, products="int8")
 
     prefix = Case(requests(32, 1, 8448), prefix=8192)
     reuse = OverBaseline(1.8, "no reuse", (prefix,))

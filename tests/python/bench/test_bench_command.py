@@ -10,7 +10,7 @@ from transformers import DeepseekV3Config, GPT2Config, LlamaConfig
 from typer.testing import CliRunner
 
 import splitfuse as sf
-from splitfuse.bench import machine_report
+from splitfuse.bench import activations, machine_report
 from splitfuse.bench.case import Case, requests
 from splitfuse.bench.inputs import make_inputs
 from splitfuse.bench.models import attention_shape, measure_model
@@ -126,6 +126,18 @@ def test_the_model_workload_judges_both_phases_on_both_caches():
         ("model/prefill-bfloat16", "1.2x stock"),
         ("model/decode-bfloat16", "1.6x stock"),
     ]
+
+
+def test_the_heads_of_a_model_fill_any_shape(monkeypatch):
+    monkeypatch.setattr(activations, "_TEXT_TOKENS", 16)
+    case = Case(requests(2, 3, 20), 10, 2, 96, 80, "float32", values="heads", model=DEFAULT_MODEL)
+    made = make_inputs(case)
+    assert (made.q.shape, made.k.shape, made.v.shape) == ((6, 10, 96), (40, 2, 96), (40, 2, 80))
+    # The second head starts with the third of four, from 90. Its last queries are a token older.
+    q, k, v = activations.capture_layers(DEFAULT_MODEL, 16)[18]
+    assert torch.equal(made.k[16:20, 1, :64], k[:4, 2])
+    assert torch.equal(made.v[:16, 1, :64], v[:, 2])
+    assert torch.equal(made.q[2, 5:, :64], torch.cat([q[3, 6:], q[2, 6:8]]))
 
 
 def test_captured_values_have_the_outliers_that_normal_ones_lack():
