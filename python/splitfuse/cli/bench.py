@@ -2,22 +2,26 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from rich.console import Console
 from typer import Argument, Option
 
 from splitfuse._extras import require
-from splitfuse.bench import sweeps, workloads
 from splitfuse.bench.approximation_report import APPROXIMATIONS_WORKLOAD, ApproximationReport
-from splitfuse.bench.case import Case
 from splitfuse.bench.format_report import FORMATS_WORKLOAD, FormatReport, parse_pairs
 from splitfuse.bench.results import Report
-from splitfuse.bench.tables import Table, parts_to_markdown, print_parts, print_report, to_markdown
-from splitfuse.bench.workloads import MODEL, Workload
+from splitfuse.bench.workloads import MODEL
+from splitfuse.cli.bench_choice import (
+    RESHAPED_BY_DEFAULT,
+    Sweep,
+    choose,
+    print_all_workloads,
+    print_workloads,
+)
+from splitfuse.cli.bench_output import CacheReport, check_outputs, show, show_caches, show_parts
 from splitfuse.cli.generate import DEFAULT_MODEL, CacheType, WeightType
 from splitfuse.cli.interrupts import exit_at_once_on_interrupt
 from splitfuse.cli.outputs import require_writable
@@ -26,23 +30,12 @@ if TYPE_CHECKING:
     from splitfuse.bench.session import Agenda
 
 _SHAPE, _METHOD, _OUTPUT = "Shape", "Method", "Output"
-_RESHAPED_BY_DEFAULT = ("decode/page128", "verify", "prefill/2048", "chunk/512")
-_REPORTED_BY_DEFAULT = (*_RESHAPED_BY_DEFAULT, "mla", "int8/plain", "prefill-int8/2048", "tiny")
-_CHART_SUFFIXES = (".svg", ".png", ".pdf")
-_PIPE_WIDTH = 200
+_REPORTED_BY_DEFAULT = (*RESHAPED_BY_DEFAULT, "mla", "int8/plain", "prefill-int8/2048", "tiny")
 _LOAD_TAKES_NO_MORE = "--load shows a saved run, and takes only the output options"
-_CacheReport = FormatReport | ApproximationReport
-_CACHE_REPORTS: dict[str, type[_CacheReport]] = {
+_CACHE_REPORTS: dict[str, type[CacheReport]] = {
     FORMATS_WORKLOAD: FormatReport,
     APPROXIMATIONS_WORKLOAD: ApproximationReport,
 }
-
-
-class Sweep(Enum):
-    CLIFFS = "cliffs"
-    ALL_CLIFFS = "all-cliffs"
-    VALUES = "values"
-    SCALING = "scaling"
 
 
 class Layout(Enum):
@@ -174,7 +167,7 @@ def bench(
         "layout": layout and layout.value,
     }
     shape = {name: value for name, value in given.items() if value is not None}
-    _check_outputs(json, chart)
+    check_outputs(json, chart)
     if device is Device.CUDA:
         cpu_only = (
             list_workloads,
@@ -213,13 +206,13 @@ def bench(
                 f"{kind} runs alone, and takes only --model, {own}--tokens, --rounds, "
                 "--threads, --json, --chart, --markdown and --load"
             )
-        show = functools.partial(_show_caches, json=json, chart=chart, markdown=markdown)
+        present = functools.partial(show_caches, json=json, chart=chart, markdown=markdown)
         if not load:
-            _bench_caches(kind, model or DEFAULT_MODEL, formats, (tokens, rounds, threads), show)
+            _bench_caches(kind, model or DEFAULT_MODEL, formats, (tokens, rounds, threads), present)
         elif any((model, formats, tokens, rounds, threads)):
             raise ValueError(_LOAD_TAKES_NO_MORE)
         else:
-            show(_CACHE_REPORTS[kind].load(load))
+            present(_CACHE_REPORTS[kind].load(load))
         return
     if tokens:
         raise ValueError("--tokens applies only to `bench formats` and `bench approximations`")
@@ -236,26 +229,16 @@ def bench(
             peers != "all"
         ):
             raise ValueError(_LOAD_TAKES_NO_MORE)
-        _show(Report.load(load), json, chart, markdown=markdown, details=details)
+        show(Report.load(load), json, chart, markdown=markdown, details=details)
         return
 
     names = names or []
-    chosen = _choose(names, sweep or [], requests, model, shape, seed)
+    chosen = choose(names, sweep or [], requests, model, shape, seed)
     if list_workloads:
-        if not (names or sweep or requests or model or shape):
-            chosen = list(workloads.STANDARD)
-        for each in chosen:
-            targets = "; ".join(target.describe() for target in each.targets) or "none"
-            print(f"{each.name}\n    {each.case.describe()}\n    target: {targets}")
-        if MODEL in names or not (names or sweep or requests or model or shape):
-            print(
-                f"{MODEL}\n    {model or DEFAULT_MODEL}, beside stock Transformers; only if named"
-            )
-        if not (names or sweep or requests or model or shape):
-            print(f"{FORMATS_WORKLOAD}\n    what each cache format costs a model; only if named")
-            print(
-                f"{APPROXIMATIONS_WORKLOAD}\n    a model's speed against its error; only if named"
-            )
+        if names or sweep or requests or model or shape:
+            print_workloads(chosen, (model or DEFAULT_MODEL) if MODEL in names else None)
+        else:
+            print_all_workloads()
         return
     if chart and (peers == "none" or not any(each.with_peers for each in chosen)):
         raise ValueError("--chart compares with peers, but none would run")
@@ -281,7 +264,7 @@ def bench(
         session.run()
     finally:
         if session.report.results:
-            _show(session.report, json, chart, markdown=markdown, details=details)
+            show(session.report, json, chart, markdown=markdown, details=details)
 
 
 def _bench_cuda(
@@ -301,14 +284,14 @@ def _bench_cuda(
     names = names or ([] if requests else list(cuda.DEFAULT_WORKLOADS))
     peers, rounds, rotation = method
     run = cuda.measure(
-        _choose(names, [], requests, None, shape, 0),
+        choose(names, [], requests, None, shape, 0),
         None if peers == "all" else [] if peers == "none" else peers.split(","),
         rounds,
         rotation,
     )
     if json:
         run.save(json)
-    _print(cuda.describe(run), markdown=markdown)
+    show_parts(cuda.describe(run), markdown=markdown)
 
 
 def _report_machine(agenda: "Agenda", path: Path, *, markdown: bool) -> None:
@@ -319,7 +302,7 @@ def _report_machine(agenda: "Agenda", path: Path, *, markdown: bool) -> None:
         report.run()
     finally:
         report.save(path)
-        _print(report.summary(), markdown=markdown)
+        show_parts(report.summary(), markdown=markdown)
     if report.failed:
         raise ValueError(f"{', '.join(report.failed)} did not pass; {path} has the details")
 
@@ -331,7 +314,7 @@ def _bench_ranks(count: int, options: dict[str, Any], json: Path | None, *, mark
     run = ranks.measure(count, **options)
     if json:
         run.save(json)
-    _print(ranks.describe(run), markdown=markdown)
+    show_parts(ranks.describe(run), markdown=markdown)
 
 
 def _bench_caches(
@@ -339,7 +322,7 @@ def _bench_caches(
     model: str,
     formats: str | None,
     sizes: tuple[int | None, int | None, int | None],
-    show: Callable[[_CacheReport], None],
+    present: Callable[[CacheReport], None],
 ) -> None:
     pairs = parse_pairs(formats)
     with exit_at_once_on_interrupt():
@@ -356,104 +339,4 @@ def _bench_caches(
             session.run(progress)
     finally:
         if session.report.results:
-            show(session.report)
-
-
-def _show_caches(
-    report: _CacheReport, *, json: Path | None, chart: Path | None, markdown: bool
-) -> None:
-    if json:
-        report.save(json)
-    _print(report.parts(), markdown=markdown)
-    if chart:
-        from splitfuse.bench.approximation_chart import save_approximation_chart
-        from splitfuse.bench.format_chart import save_format_chart
-
-        if isinstance(report, FormatReport):
-            save_format_chart(report, chart)
-        else:
-            save_approximation_chart(report, chart)
-
-
-def _print(parts: Iterable[str | Table], *, markdown: bool) -> None:
-    if markdown:
-        print(parts_to_markdown(parts))
-    else:
-        print_parts(parts, _console())
-
-
-def _console() -> Console:
-    console = Console()
-    if not console.is_terminal:
-        console.width = _PIPE_WIDTH
-    return console
-
-
-def _choose(
-    names: list[str],
-    sweep: list[Sweep],
-    requests: str | None,
-    model: str | None,
-    shape: dict[str, Any],
-    seed: int,
-) -> list[Workload]:
-    if shape and (sweep or MODEL in names):
-        option = next(iter(shape)).replace("_", "-")
-        raise ValueError(f"--{option} does not apply to a sweep or to the {MODEL} workload")
-    chosen = workloads.select(name for name in names if name != MODEL)
-    if requests is not None:
-        chosen.append(Workload("custom", Case(workloads.parse_requests(requests))))
-    if not (chosen or names or sweep):
-        reshaped = shape or model
-        chosen = workloads.select(_RESHAPED_BY_DEFAULT) if reshaped else list(workloads.DEFAULT)
-    if model and chosen:
-        shape = _model_shape(model) | shape
-        chosen = [
-            workloads.reshape(each, {"model": model}) if each.case.model else each
-            for each in chosen
-        ]
-    elif model and MODEL not in names and Sweep.VALUES not in sweep:
-        raise ValueError("--model does not apply to the cliff and scaling sweeps")
-    chosen = [workloads.reshape(each, shape) for each in chosen]
-
-    for each in dict.fromkeys(sweep):
-        if each is Sweep.VALUES:
-            source = model or DEFAULT_MODEL
-            chosen += sweeps.values(source, _model_shape(source))
-        elif each is Sweep.SCALING:
-            chosen += sweeps.scaling()
-        else:
-            chosen += sweeps.cliffs(full=each is Sweep.ALL_CLIFFS, seed=seed)
-    return chosen
-
-
-def _model_shape(name: str) -> dict[str, Any]:
-    with exit_at_once_on_interrupt():
-        require("bench", "torch", "transformers")
-        from splitfuse.bench.models import attention_shape
-    return attention_shape(name)
-
-
-def _check_outputs(json: Path | None, chart: Path | None) -> None:
-    for option, path in (("--json", json), ("--chart", chart)):
-        if path:
-            require_writable(option, path)
-    if chart:
-        if chart.suffix not in _CHART_SUFFIXES:
-            raise ValueError(f"--chart is {chart}, but must end in {', '.join(_CHART_SUFFIXES)}")
-        require("bench", "matplotlib")
-
-
-def _show(
-    report: Report, json: Path | None, chart: Path | None, *, markdown: bool, details: bool
-) -> None:
-    if json:
-        report.save(json)
-    if markdown:
-        print(to_markdown(report, details=details))
-    else:
-        print_report(report, _console(), details=details)
-    if chart:
-        from splitfuse.bench.chart import save_chart
-
-        save_chart(report, chart)
+            present(session.report)
