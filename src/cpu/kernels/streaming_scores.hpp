@@ -63,8 +63,7 @@ SPLITFUSE_INLINE void multiply_channels(Decode decode, const float* queries,
                                         const std::byte* const* keys, int64_t word,
                                         Sum (&sums)[Count], Prefetcher::Cursor& ahead) {
   if (S::kWidth == 1) ahead.before_loop(kRoundsPerVector<S, Sum> * Vectors);
-  // Two rounds read no more than a burst of 16-bit keys.
-  constexpr int kPerBurst = kIsUnzipping<Decode> ? 2 : 1;
+  constexpr int kPerBurst = kRoundsPerBurst<Decode>;
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < Vectors; ++vector) {
     Floats k[kKeysAtOnce<S>];

@@ -84,8 +84,7 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
   constexpr int kRun = Prefetcher::kStepsInLoops ? (Rows > 4 ? 4 : 2)
                                                  : std::min<int>(2 * std::bit_ceil(unsigned{Rows}),
                                                                  kAccumulators / kKeys);
-  // Two rounds read no more than a burst of 16-bit values.
-  constexpr int kPerBurst = Pairs || std::is_same_v<Decode, Decoder<float>> ? kRun / 2 : kRun;
+  constexpr int kPerBurst = Rows > 4 ? kRun : kRoundsPerBurst<Decode>;
   const auto& [block, weights, tile, keys, staggers] = from;
   const int64_t width = block.width;
   Floats sums[Rows][Vectors] = {};
