@@ -101,6 +101,7 @@ def install(extension):
         return capsule
 
     torch.empty, torch.to_dlpack = empty, to_dlpack
+    torch.Tensor.__dlpack_c_exchange_api__ = None  # It would report the true device.
     torch.Tensor.cuda = lambda self: self if _is_on_gpu(self) else _claim(self.clone())
     torch.Tensor.cpu = lambda self: self.clone() if _is_on_gpu(self) else self
     torch.Tensor.is_cuda = property(_is_on_gpu)
