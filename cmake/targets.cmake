@@ -18,6 +18,8 @@ function(splitfuse_use_internals library)
   target_include_directories(${library} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_BINARY_DIR}/generated)
   set_target_properties(${library} PROPERTIES POSITION_INDEPENDENT_CODE ON VISIBILITY_INLINES_HIDDEN ON)
+  # A small call meets cold caches, where each detour through the PLT costs a miss.
+  target_compile_options(${library} PRIVATE -fno-semantic-interposition -fno-plt)
 endfunction()
 
 # The C++ ABI may change with each release, so the minor version is part of the name.
@@ -42,9 +44,11 @@ function(splitfuse_compile_per_target result source)
       -ffp-contract=off $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>
       $<$<CONFIG:Release>:-O2>)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND target MATCHES "^(avx|amx)")
-      # GCC would park loop counters in vector registers, where they queue behind the products.
+      # GCC would park loop counters in vector and mask registers, where they queue behind the
+      # products. It would also copy small structs as vectors, which waits for all earlier stores.
       target_compile_options(${objects} PRIVATE
-        -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec)
+        -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec
+        -ffixed-k0 -ffixed-k3 -ffixed-k4 -ffixed-k5 -ffixed-k6 -ffixed-k7 -fno-tree-slp-vectorize)
     endif()
     list(APPEND all_${stem} $<TARGET_OBJECTS:${objects}>)
   endforeach()

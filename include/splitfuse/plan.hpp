@@ -11,6 +11,10 @@
 
 namespace splitfuse {
 
+/// Plans and runs in one call. `separate_new_kv` follows from `new_keys`.
+void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,
+               const PlanOptions& plan_options = {}, const RunOptions& run_options = {});
+
 /// The work of one step, divided once and run for every layer. Separate plans may run at once.
 class Plan {
  public:
@@ -45,12 +49,12 @@ class Plan {
   [[nodiscard]] std::vector<int64_t> work_costs() const;
 
  private:
+  friend void attention(const ConstView& q, const KVCache& cache, const Batch& batch,
+                        const View& out, const PlanOptions& plan_options,
+                        const RunOptions& run_options);
+
   class State;
   std::unique_ptr<State> state_;
 };
-
-/// Plans and runs in one call. `separate_new_kv` follows from `new_keys`.
-void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,
-               const PlanOptions& plan_options = {}, const RunOptions& run_options = {});
 
 }  // namespace splitfuse

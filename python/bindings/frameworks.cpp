@@ -179,7 +179,8 @@ DType torch_dtype(const char* name, nb::handle tensor, nb::dlpack::dtype dtype) 
 
 /// PyTorch calls AMD's GPUs "cuda" too, but DLPack does not.
 Device device_in(const char* name, nb::handle tensor, nb::dlpack::device exported) {
-  if (exported.device_type == nb::device::cuda::value) return Device::cuda(exported.device_id);
+  if (exported.device_type == nb::device::cuda::value && has_cuda())
+    return Device::cuda(exported.device_id);
   if (exported.device_type != nb::device::cpu::value &&
       exported.device_type != nb::device::cuda_host::value) {
     refuse_device(name, tensor);
@@ -187,11 +188,15 @@ Device device_in(const char* name, nb::handle tensor, nb::dlpack::device exporte
   return {};
 }
 
-void require_plain_tensor(const char* name, nb::handle tensor) {
+void require_known_device(const char* name, nb::handle tensor) {
   if (!nb::cast<bool>(attribute<"is_cpu">(tensor)) &&
       !(has_cuda() && nb::cast<bool>(tensor.attr("is_cuda")))) {
     refuse_device(name, tensor);
   }
+}
+
+/// The Ascend recorder knows a direct call by this question, so every tensor must get it.
+void require_not_negated(const char* name, nb::handle tensor) {
   if (nb::cast<bool>(call_method<"is_neg">(tensor))) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
   }
@@ -229,8 +234,11 @@ nb::capsule to_dlpack(const char* name, nb::handle tensor) {
 View torch_view(const char* name, nb::handle tensor) {
   nb::dlpack::dltensor exported;
   nb::capsule capsule;  // Making one takes a third of a tensor's time here.
-  if (torch()->describe == nullptr || torch()->describe(tensor.ptr(), &exported) != 0) {
+  const Library& library = *torch();
+  if (!tensor.type().is(library.array_type)) require_known_device(name, tensor);
+  if (library.describe == nullptr || library.describe(tensor.ptr(), &exported) != 0) {
     PyErr_Clear();
+    require_known_device(name, tensor);
     capsule = to_dlpack(name, tensor);
     exported = *static_cast<const nb::dlpack::dltensor*>(capsule.data("dltensor"));
   }
@@ -273,8 +281,8 @@ std::optional<Framework> framework_of(nb::handle object) {
 
 Memory memory_of(const char* name, nb::handle array, Framework framework) {
   if (framework == Framework::kNumPy) return numpy_memory(name, array);
-  require_plain_tensor(name, array);
   const View view = torch_view(name, array);
+  require_not_negated(name, array);
   if (is_float(view.dtype)) require_no_gradient(name, array);
   require_backed(name, array, view);
   return {view, true};

@@ -15,7 +15,7 @@ namespace splitfuse::detail {
 class QueueHeads {
  public:
   explicit QueueHeads(const Work& work) : items_(work.items) {
-    for (int queue = 0; queue < Work::kMaxQueues; ++queue)
+    for (int queue = 0; queue < work.num_queues; ++queue)
       heads_[queue].item.store(work.queues[queue], std::memory_order_relaxed);
   }
 
@@ -55,30 +55,39 @@ class ItemQueue {
 
   /// Both give null at the end.
   const WorkItem* take() {
-    was_foreseen_ = claimed_ != nullptr;
-    const WorkItem* item = foresee();
-    claimed_ = nullptr;
-    return item;
+    was_foreseen_ = std::exchange(foresees_, false);
+    claim();
+    return std::exchange(claimed_, nullptr);
   }
   const WorkItem* foresee() {
-    while (claimed_ == nullptr && turn_ < end_) {
-      const bool multiplies = turn_ == 0 || turn_ > num_parts_;
-      claimed_ = heads_.pop(multiplies ? 0 : 1 + (own_part_ + turn_ - 1) % num_parts_);
-      if (claimed_ == nullptr) ++turn_;
-    }
+    claim();
+    foresees_ = true;
     return claimed_;
   }
+
+  /// Makes the rest of the item that was taken last the next one. It may overwrite that item.
+  void put_back(const WorkItem& rest) { claimed_ = &(rest_ = rest); }
 
   /// Of the item that was taken last.
   [[nodiscard]] bool was_foreseen() const { return was_foreseen_; }
 
  private:
+  void claim() {
+    while (claimed_ == nullptr && turn_ < end_) {
+      const bool multiplies = turn_ == 0 || turn_ > num_parts_;
+      claimed_ = heads_.pop(multiplies ? 0 : 1 + (own_part_ + turn_ - 1) % num_parts_);
+      if (claimed_ == nullptr) ++turn_;
+    }
+  }
+
   QueueHeads& heads_;
   int num_parts_;
   int own_part_;
   int turn_;
   int end_;
   const WorkItem* claimed_ = nullptr;
+  WorkItem rest_;
+  bool foresees_ = false;
   bool was_foreseen_ = false;
 };
 

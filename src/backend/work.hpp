@@ -64,6 +64,8 @@ struct Span {
   bool is_shared = false;
   bool may_skip = false;  ///< Under `skip_mass`. It then has `SketchWeights`, from this one on.
   int64_t first_weight = 0;
+  /// Whether one item takes all its key splits, and merges them while they are at hand.
+  bool merges_in_item = false;
   double cost = 0;  ///< Of all its items.
 };
 
@@ -76,7 +78,8 @@ struct WorkItem {
   int32_t num_heads = 0;
   int32_t key_split = 0;
   int32_t next = -1;  ///< In its queue.
-  KeyRange keys{};  ///< The whole key split. Tiles count from its start, whatever the item's rows.
+  KeyRange
+      keys{};  ///< Whole key splits. Tiles count from the start of each, whatever the item's rows.
 };
 
 /// A token whose partial results are merged after the work items have run.

@@ -54,6 +54,11 @@ void read_tree(const Indices& parents, int64_t number, Request& request,
   }
 }
 
+[[noreturn]] void refuse_page(int64_t row, int64_t column, int64_t page, int64_t num_pages) {
+  fail("page_table[{}][{}] is {}, but the cache has pages 0 to {}", row, column, page,
+       num_pages - 1);
+}
+
 /// Appends the table entries that hold a visible key.
 void read_pages(const Indices& table, int64_t number, const CacheGeometry& geometry,
                 Request& request, std::vector<int32_t>& pages) {
@@ -67,13 +72,13 @@ void read_pages(const Indices& table, int64_t number, const CacheGeometry& geome
           "page_table has {} columns, but kv_lens[{}] = {} needs {} pages of size {}",
           table.size(1), number, request.keys.kv_len, end, geometry.page_size);
   request.first_page = std::ssize(pages) - begin;
-  for (int64_t column = begin; column < end; ++column) {
-    const int64_t page = table.at(number, column);
-    require(0 <= page && page < geometry.num_pages,
-            "page_table[{}][{}] is {}, but the cache has pages 0 to {}", number, column, page,
-            geometry.num_pages - 1);
-    pages.push_back(static_cast<int32_t>(page));
-  }
+  pages.resize(request.first_page + end);
+  int32_t* copy = pages.data() + (request.first_page + begin);
+  const int64_t num_pages = geometry.num_pages;
+  table.for_each_in_row(number, begin, end, [&](int64_t column, int64_t page) {
+    if (page < 0 || page >= num_pages) refuse_page(number, column, page, num_pages);
+    *copy++ = static_cast<int32_t>(page);
+  });
 }
 
 /// Appends the one page of a request that has no table.

@@ -45,6 +45,8 @@ struct BatchRules {
   int64_t max_requests = 0;
   int64_t max_tokens = 0;
   int64_t max_kv_len = 0;
+
+  friend bool operator==(const BatchRules&, const BatchRules&) = default;
 };
 
 void check_geometry(const CacheGeometry& geometry);

@@ -36,6 +36,8 @@ struct Band {
   int64_t left = kOpen;
   int64_t right = kOpen;
 
+  friend bool operator==(const Band&, const Band&) = default;
+
   /// Checks the window.
   static Band from(const Window& window);
   [[nodiscard]] Band causal() const { return {left, std::min<int64_t>(right, 0)}; }

@@ -14,6 +14,7 @@ class Buffer {
   /// Growing drops the contents. If it throws, the buffer is as it was.
   void reserve(int64_t num_bytes);
   [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] int64_t num_bytes() const { return num_bytes_; }
 
  private:
   struct Free {

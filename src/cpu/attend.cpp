@@ -50,8 +50,22 @@ void for_each_list(const Call& call, const WorkItem& item, SelectedKeys selected
   }
 }
 
-void store_lse(const Call& call, TokenPlace place, int64_t head, float lse) {
-  if (call.lse) std::memcpy(call.lse.at(place, head), &lse, sizeof(lse));
+void store_lse(const Call& call, TokenPlace place, int64_t head, PartialWeight weight) {
+  if (!call.lse) return;
+  const float lse = lse_of(weight);
+  std::memcpy(call.lse.at(place, head), &lse, sizeof(lse));
+}
+
+void merge_splits(const Routines& code, const Call& call, const SplitToken& token, int64_t head) {
+  const int64_t first = token.partials.row(head, call.num_q_heads);
+  const auto part = [&](int64_t key_split) {
+    const float* out = call.partial_outs + (first + key_split) * call.value_dim;
+    return PartialRow{reinterpret_cast<const std::byte*>(out), DType::kFloat32,
+                      call.partial_weights[first + key_split]};
+  };
+  store_lse(call, token.place, head,
+            merge_row(code, token.partials.count, part, call.value_dim,
+                      call.out.at(token.place, head), call.out.dtype));
 }
 
 void merge_partials(const Routines& code, const Work& work, const Call& call) {
@@ -59,27 +73,37 @@ void merge_partials(const Routines& code, const Work& work, const Call& call) {
   if (count == 0) return;
   const int64_t bytes_per_row = work.num_partials / count * call.value_dim * 4;
   run_ranges(count * call.num_q_heads, bytes_per_row, [&](int64_t begin, int64_t end) {
-    for (int64_t index = begin; index < end; ++index) {
-      const SplitToken& token = work.split_tokens[index / call.num_q_heads];
-      const int64_t head = index % call.num_q_heads;
-      const int64_t first = token.partials.row(head, call.num_q_heads);
-      const auto part = [&](int64_t key_split) {
-        const float* out = call.partial_outs + (first + key_split) * call.value_dim;
-        return PartialRow{reinterpret_cast<const std::byte*>(out), DType::kFloat32,
-                          call.partial_weights[first + key_split]};
-      };
-      store_lse(call, token.place, head,
-                merge_row(code, token.partials.count, part, call.value_dim,
-                          call.out.at(token.place, head), call.out.dtype));
-    }
+    for (int64_t index = begin; index < end; ++index)
+      merge_splits(code, call, work.split_tokens[index / call.num_q_heads],
+                   index % call.num_q_heads);
   });
+}
+
+/// For a span that `merges_in_item`. Calls attend(the item's first key split), and puts the others
+/// back. After the last, it merges them.
+template <class Attend>
+void attend_first_split(const Routines& code, const Call& call, WorkItem item, ItemQueue& queue,
+                        const Attend& attend) {
+  const Span& span = call.spans[item.span];
+  if (item.keys.size() > span.split_keys) {
+    WorkItem rest = item;
+    ++rest.key_split;
+    item.keys.hi = rest.keys.lo += span.split_keys;
+    queue.put_back(rest);
+    return attend(item);
+  }
+  attend(item);
+  for (const Token& token : std::span(call.tokens + span.first_token, span.num_tokens)) {
+    for (int64_t head = 0; head < call.num_q_heads; ++head)
+      merge_splits(code, call, {token.place, token.partials}, head);
+  }
 }
 
 void clear_padding(const Call& call, const ConstView& out) {
   for_each_padding_row(*call.batch, out, [&](TokenPlace place) {
     for (int64_t head = 0; head < call.num_q_heads; ++head) {
       std::memset(call.out.at(place, head), 0, call.value_dim * size_of(out.dtype));
-      store_lse(call, place, head, kEmptyLse);
+      store_lse(call, place, head, {kEmptyLse, 0});
     }
   });
 }
@@ -146,13 +170,18 @@ void CpuBackend::attend(Call call, const Work& work, const View& out, Scratch& s
     const auto attend_list = [&](const WorkItem& part, const KeyList& list) {
       code.attend(call, part, list, nullptr, work.max_item_rows, workspace);
     };
+    const auto attend_all = [&](const WorkItem& part) {
+      code.attend(call, part, {}, &queue, work.max_item_rows, workspace);
+    };
     if (call.selected) {
       for_each_list(call, item, {call, work, scratch.lists.data() + worker * list_bytes},
                     attend_list);
     } else if (skipped && skipped->serves(item)) {
       skipped->for_each_list(item, worker, std::cref(attend_list));
+    } else if (call.spans[item.span].merges_in_item) {
+      attend_first_split(code, call, item, queue, attend_all);
     } else {
-      code.attend(call, item, {}, &queue, work.max_item_rows, workspace);
+      attend_all(item);
     }
   });
   merge_partials(code, work, call);

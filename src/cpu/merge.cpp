@@ -23,7 +23,7 @@ void CpuBackend::merge(std::span<const ConstView> outs, std::span<const ConstVie
         return PartialRow{
             in(outs[number]), outs[number].dtype, {load_float(in(lses[number]), DType::kFloat32)}};
       };
-      const float merged = merge_row(code, std::ssize(outs), part, dim, in(out), out.dtype);
+      const float merged = lse_of(merge_row(code, std::ssize(outs), part, dim, in(out), out.dtype));
       if (lse) std::memcpy(in(lse), &merged, sizeof(merged));
     }
   });

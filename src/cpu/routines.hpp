@@ -53,6 +53,8 @@ struct Routines {
   /// Conversions between floats and a row of any float type or int8. Narrowing rounds to even.
   void (*widen_row)(const std::byte* source, DType dtype, int64_t dim, float* target);
   void (*narrow_row)(const float* source, int64_t dim, std::byte* target, DType dtype);
+  void (*narrow_scaled_row)(const float* source, int64_t dim, float factor, float zero,
+                            std::byte* target, DType dtype);
   /// sum += weight * row
   void (*add_row)(const std::byte* row, DType dtype, int64_t dim, float weight, float* sum);
   /// Divides the row by the scale that makes it fill int8, and returns that scale.

@@ -1,5 +1,6 @@
 #include "splitfuse/plan.hpp"
 
+#include <atomic>
 #include <mutex>
 #include <utility>
 
@@ -37,6 +38,7 @@ class Plan::State {
         current_{{}, Schedule(geometry, num_q_heads, options.share_prefixes)},
         spare_(current_),
         selected_(current_.schedule),
+        shares_prefixes_(options.share_prefixes),
         has_capacity_(options.max_requests && options.max_tokens && options.max_kv_len),
         device_(options.device.value_or(Device())) {
     if (!device_.is_cpu()) on_device_ = cuda_backend(device_).make_plan(rules_, options);
@@ -95,6 +97,22 @@ class Plan::State {
 
   [[nodiscard]] Device device() const { return device_; }
 
+  [[nodiscard]] bool is_made_for(const BatchRules& rules, const PlanOptions& options) const {
+    return rules == rules_ && options.share_prefixes == shares_prefixes_ &&
+           options.device == device_;
+  }
+
+  /// Whether it holds so little memory that nobody would miss it.
+  [[nodiscard]] bool is_small() const {
+    constexpr int64_t kMostBytes = 4 << 20;
+    constexpr int64_t kMostTokens = 256;
+    const auto& [workspaces, partials, lists, sketch_weights] = scratch_;
+    const int64_t num_bytes = workspaces.num_bytes() + partials.num_bytes() + lists.num_bytes() +
+                              sketch_weights.num_bytes() + 4 * std::ssize(current_.batch.pages);
+    return !on_device_ && !has_capacity_ && num_bytes <= kMostBytes &&
+           std::max(current_.batch.num_tokens, std::ssize(current_.batch.requests)) <= kMostTokens;
+  }
+
   [[nodiscard]] std::vector<int64_t> work_costs() {
     const std::scoped_lock lock(mutex_);
     if (on_device_) return on_device_->work_costs();
@@ -127,6 +145,7 @@ class Plan::State {
   PlannedStep current_;
   PlannedStep spare_;
   Schedule selected_;
+  bool shares_prefixes_;
   bool has_capacity_;
   Device device_;
   std::unique_ptr<DevicePlan> on_device_;  ///< Null on the CPU.
@@ -185,9 +204,19 @@ Products parse_products(std::string_view name) {
 void attention(const ConstView& q, const KVCache& cache, const Batch& batch, const View& out,
                const PlanOptions& plan_options, const RunOptions& run_options) {
   require_query_axes(q, batch.num_tokens(), cache.device());  // Before planning for that many.
-  PlanOptions options = plan_options;
+  PlanOptions options = on_device_of(cache, plan_options);
   options.separate_new_kv |= run_options.new_keys || run_options.new_values;
-  Plan(batch, cache, q.shape[q.rank - 2], options).run(q, cache, out, run_options);
+  const int64_t num_q_heads = q.shape[q.rank - 2];
+  const BatchRules rules = rules_for(cache.geometry(), num_q_heads, options);
+
+  // Taking memory would cost a small call a sixth of its time, so the last one leaves its plan.
+  static constinit std::atomic<Plan::State*> left = nullptr;
+  std::unique_ptr<Plan::State> plan(left.exchange(nullptr));
+  if (!plan || !plan->is_made_for(rules, options))
+    plan = std::make_unique<Plan::State>(cache.geometry(), num_q_heads, options);
+  plan->update(batch, &options.causal);
+  plan->run(q, cache, out, run_options);
+  if (plan->is_small()) plan.reset(left.exchange(plan.release()));
 }
 
 }  // namespace splitfuse

@@ -15,6 +15,7 @@ constexpr int64_t kMinSplitKeys = 512;
 constexpr int64_t kMinSkippingKeys = 2048;
 /// Loading a row's query and storing its result take about as long as this many keys.
 constexpr int64_t kKeysPerRow = 16;
+constexpr int64_t kSmallItem = 20'000'000;  // About 0.1 ms.
 
 /// A key split starts on cold memory and writes a partial for each row, and must be long enough to
 /// hide that. It is cut shorter for a long request, which may have the machine to itself, and for a
@@ -28,7 +29,6 @@ int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads) {
 /// With the costliest first, eight items to a thread end within a few percent of each other. In a
 /// small step two will do, since smaller items would pack more often and read in shorter stretches.
 int64_t target_cost(int64_t total_cost, int64_t num_threads) {
-  constexpr int64_t kSmallItem = 20'000'000;  // About 0.1 ms.
   if (num_threads == 1) return total_cost;
   return std::clamp(kSmallItem, total_cost / (8 * num_threads), total_cost / (2 * num_threads));
 }
@@ -63,6 +63,7 @@ void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
   }
   total_cost = static_cast<int64_t>(std::min(estimate, 0x1p62));
   items.clear();
+  split_tokens.clear();
   max_item_rows = 0;
   const int64_t target = target_cost(total_cost, num_threads);
   for (int32_t number = 0; number < std::ssize(spans); ++number) add_items(number, target);
@@ -154,7 +155,6 @@ int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, b
 
 void Schedule::add_tokens(const CheckedBatch& batch) {
   tokens.clear();
-  split_tokens.clear();
   num_partials = 0;
   for (size_t number = 0; number < shares_.size(); ++number) {
     Share& share = shares_[number];
@@ -190,7 +190,6 @@ void Schedule::add_members(const CheckedBatch& batch, int32_t number, const Span
                       .needs_masks = own.needs_masks,
                       .partials = partials,
                       .first_split = share.next_split});
-    if (partials.count != 0 && !span.is_shared) split_tokens.push_back({place, partials});
   }
   share.next_split += span.num_splits;
 }
@@ -207,6 +206,17 @@ int64_t Schedule::cost_of(const Span& span, int64_t first_row, int64_t num_rows,
   return (num_rows * keys_per_row + kRowsPerRead * (first | last).size()) * width_;
 }
 
+/// A second stage of merging, which reads what other threads wrote, would show in a small step.
+void Schedule::plan_merge(Span& span, bool fits_one_item) {
+  const int32_t num_parts = tokens[span.first_token].partials.count;
+  if (num_parts == 0 || span.is_shared) return;
+  span.merges_in_item =
+      fits_one_item && num_parts == span.num_splits && !has_lists_ && !span.may_skip;
+  if (span.merges_in_item) return;
+  for (const Token& token : std::span(tokens).subspan(span.first_token, span.num_tokens))
+    split_tokens.push_back({token.place, token.partials});
+}
+
 /// Makes items as large as the target allows: more rows reuse a packed tile, and more heads read
 /// longer stretches of memory.
 void Schedule::add_items(int32_t number, int64_t target_cost) {
@@ -219,11 +229,17 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   while (most_rows > kRowStep && estimate(most_rows) > target_cost) most_rows /= 2;
   const int64_t item_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kRowStep);
   const int64_t padded_rows = round_up(std::min(item_rows, rows), kRowPadding);
+  const int64_t affordable = std::max<int64_t>(target_cost / estimate(item_rows), 1);
+  const bool is_small =
+      padded_rows * num_kv_heads_ <= kMaxItemRows && rows <= item_rows &&
+      estimate(rows) * span.num_splits * num_kv_heads_ <= std::min(target_cost, kSmallItem);
+  plan_merge(span, is_small);
   // Each item makes its list of keys anew, so it takes as many of the list's splits as it may.
   // One that skips keys takes all of a head's, or else one.
-  const int64_t affordable = std::max<int64_t>(target_cost / estimate(item_rows), 1);
   const int64_t most_splits =
-      has_lists_ || (span.may_skip && affordable >= span.num_splits) ? affordable : 1;
+      has_lists_ || span.merges_in_item || (span.may_skip && affordable >= span.num_splits)
+          ? affordable
+          : 1;
   const auto item_splits =
       static_cast<int32_t>(ceil_div(span.num_splits, ceil_div(span.num_splits, most_splits)));
   const int64_t most_heads = std::clamp<int64_t>(

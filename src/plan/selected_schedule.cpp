@@ -10,7 +10,6 @@ namespace splitfuse::detail {
 void Schedule::assign_selected(const CheckedBatch& batch, int num_threads, const Listing& listing) {
   spans.clear();
   tokens.clear();
-  split_tokens.clear();
   num_partials = 0;
   has_lists_ = true;
   // No more keys than this pass the test for company below.
@@ -57,7 +56,6 @@ void Schedule::add_listed_span(const Request& request, int64_t first_token, int6
   for (Token& token : std::span(tokens).subspan(first_token, num_tokens)) {
     token.partials = {num_partials, splits};
     num_partials += splits;
-    split_tokens.push_back({token.place, token.partials});
   }
 }
 

@@ -39,18 +39,18 @@ class Attention {
   void run(ItemQueue* queue) {
     // Prefetching is spread over all blocks, so with several the first would wait for its values.
     const bool reads_values_late = K::kReadsValuesLate && blocks_per_head_ == 1;
-    const TileWalk whole(call_, item_, list_, item_.keys, kernel_.tile_keys());
+    TileWalk walk(call_, item_, list_, kernel_.tile_keys());
     const bool is_warm = queue != nullptr && queue->was_foreseen();
     // This arrives as the queries load.
-    prefetcher_.start(is_warm ? Ahead() : whole.opening(reads_values_late), 1).advance(1);
+    if (!is_warm) prefetcher_.start(walk.opening(reads_values_late), 1).advance(1);
     std::optional<TileWalk> next_walk;
     const auto following = [&]() -> const TileWalk* {
       const WorkItem* next = queue != nullptr && K::kReadsValuesLate ? queue->foresee() : nullptr;
       if (next == nullptr) return nullptr;
-      return &next_walk.emplace(call_, *next, KeyList(), next->keys, kernel_.tile_keys());
+      return &next_walk.emplace(call_, *next, KeyList(), kernel_.tile_keys());
     };
     start_blocks();
-    const TileWalk walk(call_, item_, list_, seen_by_any_, kernel_.tile_keys());
+    walk.narrow_to(seen_by_any_);
     KeyTile tile;
     for (Region current = walk.first(); !current.keys.empty();) {
       const Region next = walk.after(current);

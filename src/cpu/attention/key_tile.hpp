@@ -21,16 +21,30 @@ alignas(kCacheLine) inline constexpr std::byte kZeroRow[4 * limits::kMaxHeadDim]
 using Addresses = uintptr_t __attribute__((vector_size(sizeof(Floats))));
 inline constexpr int kAddresses = sizeof(Addresses) / sizeof(uintptr_t);
 
-/// Writes first, first + stride and so on: `count` addresses, and up to a vector more.
-template <class Address>
-SPLITFUSE_INLINE void list_addresses(const std::byte* first, uintptr_t stride, int count,
-                                     Address* list) {
-  static constexpr uintptr_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7};
-  Addresses addresses = reinterpret_cast<uintptr_t>(first) + load<Addresses>(kSteps) * stride;
-  for (int index = 0; index < count; index += kAddresses, addresses += kAddresses * stride) {
-    store(list + index, addresses);
+/// Lists addresses that lie a fixed number of bytes apart.
+class Stride {
+ public:
+  SPLITFUSE_INLINE explicit Stride(uintptr_t num_bytes)
+      : offsets_(load<Addresses>(kSteps) * num_bytes),
+        leap_(Addresses{} + kAddresses * num_bytes) {}
+
+  /// Writes `count` of them, at least one, and up to a vector more.
+  template <class Address>
+  SPLITFUSE_INLINE void list(const std::byte* first, int64_t count, Address* target) const {
+    Addresses addresses = reinterpret_cast<uintptr_t>(first) + offsets_;
+    const Address* const end = target + count;
+    do {
+      store(target, addresses);
+      addresses += leap_;
+    } while ((target += kAddresses) < end);
   }
-}
+
+ private:
+  static constexpr uintptr_t kSteps[] = {0, 1, 2, 3, 4, 5, 6, 7};
+
+  Addresses offsets_;
+  Addresses leap_;
+};
 
 /// Keys from one source. Key j lies in slot `offset + j` of the pages listed.
 struct Segment {
@@ -57,19 +71,19 @@ struct Region {
 
   [[nodiscard]] bool is_listed() const { return segment->list != nullptr; }
 
-  /// Calls visit(page, first row, index in the region, count) for each run of keys in a page.
+  /// Calls visit(its first row, index in the region, count) for each run of keys in a page.
   /// The region must not be listed.
   template <class Visit>
-  SPLITFUSE_INLINE void for_each_run(const Visit& visit) const {
+  SPLITFUSE_INLINE void for_each_run(const PagedRows& paged, const Visit& visit) const {
     const int64_t page_size = segment->page_size;
+    const int64_t page_stride = paged.page_stride;
     const int64_t slot = segment->offset + keys.lo;
-    int64_t column = segment->first_page + slot / page_size;
-    int64_t row = slot % page_size;
-    for (int index = 0, end = size(); index < end; row = 0) {
-      const auto count = static_cast<int>(std::min<int64_t>(end - index, page_size - row));
-      visit(segment->pages[column++], row, index, count);
-      index += count;
-    }
+    const int32_t* page = segment->pages + (segment->first_page + slot / page_size);
+    const std::byte* const of_head = paged.at(0, head, 0);
+    int64_t skipped = slot % page_size * paged.row_stride;
+    int64_t room = page_size - slot % page_size;
+    for (int64_t index = 0, end = size(); index < end; index += room, room = page_size, skipped = 0)
+      visit(of_head + (*page++ * page_stride + skipped), index, std::min(end - index, room));
   }
 
   /// Calls visit(page, row, index in the region) for each key of a list. To look for runs in it
@@ -94,7 +108,7 @@ struct Region {
 struct KeyTile : Region {
   using Rows = const std::byte * [kMaxTileKeys + kLanes];
 
-  Rows key_rows;
+  alignas(kCacheLine) Rows key_rows;
   Rows rope_rows;
   Rows value_rows;
   float key_scales[kMaxTileKeys + kLanes];
@@ -122,13 +136,11 @@ struct KeyTile : Region {
  private:
   SPLITFUSE_INLINE void locate_runs() {
     const KeySource& from = source();
-    for_each_run([&](int64_t page, int64_t row, int index, int count) {
-      list_rows(from.keys, page, row, count, key_rows + index);
-      list_rows(from.values, page, row, count, value_rows + index);
-      if (from.rope) list_rows(from.rope, page, row, count, rope_rows + index);
-      if (from.key_scale) copy_scales(from.key_scale, page, row, count, key_scales + index);
-      if (from.value_scale) copy_scales(from.value_scale, page, row, count, value_scales + index);
-    });
+    list_rows(from.keys, key_rows);
+    list_rows(from.values, value_rows);
+    if (from.rope) list_rows(from.rope, rope_rows);
+    if (from.key_scale) copy_scales(from.key_scale, key_scales);
+    if (from.value_scale) copy_scales(from.value_scale, value_scales);
   }
 
   [[gnu::noinline]] void locate_listed() {
@@ -142,23 +154,27 @@ struct KeyTile : Region {
     });
   }
 
-  SPLITFUSE_INLINE void list_rows(const PagedRows& paged, int64_t page, int64_t row, int count,
-                                  const std::byte** rows) const {
-    list_addresses(paged.at(page, head, row), paged.row_stride, count, rows);
+  SPLITFUSE_INLINE void list_rows(const PagedRows& paged, const std::byte** rows) const {
+    const Stride stride(paged.row_stride);
+    for_each_run(paged, [&](const std::byte* first, int64_t index, int64_t count) {
+      stride.list(first, count, rows + index);
+    });
   }
 
-  SPLITFUSE_INLINE void copy_scales(const PagedRows& paged, int64_t page, int64_t row, int count,
-                                    float* scales) const {
-    const auto* first = reinterpret_cast<const float*>(paged.at(page, head, row));
+  SPLITFUSE_INLINE void copy_scales(const PagedRows& paged, float* scales) const {
     const int64_t stride = paged.row_stride / int64_t{sizeof(float)};
-    if (stride == 1) {
-      for (int key = 0; key < count; key += kLanes)
-        store(scales + key, widen(first + key, count - key));
-    } else if (stride == 0) {
-      for (int key = 0; key < count; key += kLanes) store(scales + key, splat(*first));
-    } else {
-      for (int key = 0; key < count; ++key) scales[key] = first[key * stride];
-    }
+    for_each_run(paged, [&](const std::byte* row, int64_t index, int64_t count) {
+      const auto* first = reinterpret_cast<const float*>(row);
+      if (stride == 1) {
+        for (int64_t key = 0; key < count; key += kLanes)
+          store(scales + index + key, widen(first + key, count - key));
+      } else if (stride == 0) {
+        for (int64_t key = 0; key < count; key += kLanes)
+          store(scales + index + key, splat(*first));
+      } else {
+        for (int64_t key = 0; key < count; ++key) scales[index + key] = first[key * stride];
+      }
+    });
   }
 };
 

@@ -27,12 +27,14 @@ struct Ahead {
 /// Lists a region as bursts of four cache lines.
 class Prefetcher {
   static constexpr int64_t kBurst = 4 * kCacheLine;
-  static constexpr int kMaxBursts = 2048;   // More than a tile of common sizes has.
-  static constexpr int kFractionBits = 21;  // A position of 32 bits can never leave the list.
+  static constexpr int kMaxBursts = 2048;  // More than a tile of common sizes has.
 
-  /// Only as far as the L2 cache, which can wait for more lines at once than the L1 cache. That
-  /// makes a decode 1.4 times as fast on Zen 4.
-  SPLITFUSE_INLINE static void fetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+  /// By default only as far as the L2 cache, which can wait for more lines at once than the L1
+  /// cache. That makes a decode 1.4 times as fast on Zen 4.
+  template <bool IntoL1 = false>
+  SPLITFUSE_INLINE static void fetch(const std::byte* line) {
+    __builtin_prefetch(line, 0, IntoL1 ? 3 : 2);
+  }
 
  public:
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
@@ -40,154 +42,181 @@ class Prefetcher {
   static constexpr bool kStepsInLoops = Target::kPrefetchesInLoops;
   /// Some cores read at full speed only while their own prefetcher follows a few plain streams.
   /// Feeding it is worth 7% of a decode on Zen 3, a fifth on Ice Lake, and nothing on Zen 4 or 5.
-  static constexpr int kStreams = Target::kPrefetchStreams;
+  static constexpr uint32_t kStreams = Target::kPrefetchStreams;
 
-  /// Moves through the list by a fraction of a burst per round of the accumulators. Repeating a
-  /// burst is cheaper than a branch.
+  /// Moves through some bursts by a fraction of one per round of the accumulators. Repeating a
+  /// burst is cheaper than a branch. The bursts are cut into `kStreams` parts, which take turns.
   class Cursor {
    public:
+    Cursor() = default;
+    /// It will have fetched them after `num_rounds` rounds, and should not go further.
+    Cursor(const uintptr_t* bursts, uint32_t count, uint32_t num_rounds)
+        : bursts_(bursts),
+          count_((count + kStreams - 1) / kStreams * kStreams),
+          rate_(kLastOffset / num_rounds) {}
+
+    template <bool IntoL1 = false>
     SPLITFUSE_INLINE void step(uint32_t rounds = 1) {
-      const uintptr_t burst = bursts_[position_ >> kFractionBits];
-      SPLITFUSE_UNROLL
-      for (int64_t offset = 0; offset < kBurst; offset += kCacheLine) {
-        fetch(reinterpret_cast<const std::byte*>(burst + offset));
-      }
-      position_ += rounds * rate_;
+      fetch_burst<IntoL1>(position_ * count_ >> 32U);
+      position_ += rounds * rate_ + (kLastOffset + 1);
     }
 
     /// For more rounds than one burst may cover.
     SPLITFUSE_INLINE void advance(uint32_t rounds) {
-      const uint32_t end = position_ + rounds * rate_;
-      for (uint32_t index = position_ >> kFractionBits; index < end >> kFractionBits; ++index) {
-        position_ = index << kFractionBits;
-        step();
-      }
-      position_ = end;
+      uint64_t done = num_done();
+      position_ += rounds * rate_;
+      for (const uint64_t end = num_done(); done < end; ++done)
+        fetch_burst<false>(done % kStreams * (count_ / kStreams) + done / kStreams);
     }
 
     /// A micro-kernel calls this in each round of a short loop, and `before_loop` with their
     /// number. Only one of the two moves.
     SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
-      if constexpr (kStepsInLoops) step(rounds);
+      if constexpr (kStepsInLoops) step<Target::kPrefetchesIntoL1>(rounds);
     }
     SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
       if constexpr (!kStepsInLoops) advance(rounds);
     }
+    /// For a few rounds between such loops.
+    SPLITFUSE_INLINE void between_loops(uint32_t rounds) {
+      before_loop(rounds);
+      for (uint32_t round = 0; round < rounds; ++round) in_loop();
+    }
 
    private:
-    friend Prefetcher;
-    const uintptr_t* bursts_ = nullptr;
+    /// The position is a fraction of the bursts, so its first bits name the stream.
+    static constexpr uint32_t kLastOffset = UINT32_MAX / kStreams;
+    static constexpr uintptr_t kNoBurst = 0;
+
+    template <bool IntoL1>
+    SPLITFUSE_INLINE void fetch_burst(uint64_t index) const {
+      const uintptr_t burst = bursts_[index];
+      SPLITFUSE_UNROLL
+      for (int64_t offset = 0; offset < kBurst; offset += kCacheLine)
+        fetch<IntoL1>(reinterpret_cast<const std::byte*>(burst + offset));
+    }
+
+    [[nodiscard]] uint64_t num_done() const {
+      return (position_ * kStreams * count_ + UINT32_MAX) >> 32U;
+    }
+
+    const uintptr_t* bursts_ = &kNoBurst;
+    uint64_t count_ = 0;
     uint32_t position_ = 0;
     uint32_t rate_ = 0;
   };
 
-  /// The cursor will have fetched them after `num_rounds` rounds, and must not go further.
-  [[gnu::flatten]] Cursor start(const Ahead& ahead, int64_t num_rounds) {
-    if (ahead.part == 0) list(ahead);
-    const int64_t share = (int64_t{count_} << kFractionBits) / ahead.num_parts;
-    Cursor cursor;
-    cursor.bursts_ = bursts_;
-    cursor.position_ = static_cast<uint32_t>(share * ahead.part);
-    cursor.rate_ = static_cast<uint32_t>(share / num_rounds);
-    return cursor;
+  Cursor start(const Ahead& ahead, int64_t num_rounds) {
+    const Part part = part_for(ahead);
+    return {part.bursts, part.count, static_cast<uint32_t>(num_rounds)};
+  }
+
+  /// The same for two spells of rounds. The first fetches the bursts that are listed first.
+  std::pair<Cursor, Cursor> start(const Ahead& ahead, uint32_t first_rounds,
+                                  uint32_t second_rounds) {
+    const auto [bursts, count] = part_for(ahead);
+    const uint32_t early =
+        count * first_rounds / (first_rounds + second_rounds) / kStreams * kStreams;
+    return {{bursts, early, first_rounds}, {bursts + early, count - early, second_rounds}};
   }
 
  private:
+  struct Part {
+    const uintptr_t* bursts;
+    uint32_t count;
+  };
+
+  [[gnu::noinline, gnu::flatten]] Part part_for(const Ahead& ahead) {
+    if (ahead.part == 0) list(ahead);
+    if (ahead.num_parts == 1) return {bursts_, static_cast<uint32_t>(count_)};
+    const int begin = count_ * ahead.part / ahead.num_parts;
+    return {bursts_ + begin,
+            static_cast<uint32_t>(count_ * (ahead.part + 1) / ahead.num_parts - begin)};
+  }
+
+  /// Appends to the list, and drops what has no room.
+  class Writer {
+   public:
+    Writer(uintptr_t* next, uintptr_t* end) : next_(next), end_(end) {}
+
+    [[nodiscard]] uintptr_t* next() const { return next_; }
+
+    SPLITFUSE_INLINE void add(const std::byte* first, const Stride& stride, int64_t count) {
+      stride.list(first, std::min<int64_t>(count, end_ - next_), next_);
+      next_ += std::min<int64_t>(count, end_ - next_);
+    }
+
+    /// A burst would fetch twice the bytes of a short stretch, so that is fetched at once.
+    SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
+      if (num_bytes > kBurst / 2)
+        return add(first, Stride(kBurst), (num_bytes + kBurst - 1) / kBurst);
+      fetch(first);
+      if (num_bytes > 0) fetch(first + num_bytes - 1);
+    }
+
+   private:
+    uintptr_t* next_;
+    uintptr_t* end_;
+  };
+
   SPLITFUSE_INLINE void list(const Ahead& ahead) {
-    count_ = 0;
-    bursts_[0] = reinterpret_cast<uintptr_t>(bursts_);
+    uintptr_t* end = bursts_;
+    const auto add = [&](const Region& region, const PagedRows& paged) {
+      end = list(region, ahead.num_heads, paged, Writer(end, bursts_ + kMaxBursts));
+    };
     if (!ahead.values.keys.empty()) {
       const KeySource& source = ahead.values.source();
-      if (source.values.data != source.keys.data)
-        add_in_streams(ahead.values, ahead.num_heads, source.values);
+      if (source.values.data != source.keys.data) add(ahead.values, source.values);
     }
     if (!ahead.keys.keys.empty()) {
       const KeySource& source = ahead.keys.source();
-      if (source.key_scale.row_bytes != 0) add(ahead.keys, ahead.num_heads, source.key_scale);
-      if (source.value_scale.row_bytes != 0) add(ahead.keys, ahead.num_heads, source.value_scale);
-      add_in_streams(ahead.keys, ahead.num_heads, source.keys);
-      if (source.rope) add(ahead.keys, ahead.num_heads, source.rope);
+      if (source.key_scale.row_bytes != 0) add(ahead.keys, source.key_scale);
+      if (source.value_scale.row_bytes != 0) add(ahead.keys, source.value_scale);
+      add(ahead.keys, source.keys);
+      if (source.rope) add(ahead.keys, source.rope);
     }
+    count_ = static_cast<int>(end - bursts_);
+    std::fill_n(end, kStreams, reinterpret_cast<uintptr_t>(bursts_));  // A cursor may read these.
   }
 
-  /// Its `kStreams` parts take turns. Each shuffle of its two halves doubles their number.
-  SPLITFUSE_INLINE void add_in_streams(const Region& region, int num_heads,
-                                       const PagedRows& paged) {
-    uintptr_t* const listed = bursts_ + count_;
-    add(region, num_heads, paged);
-    for (int streams = 1; streams < kStreams; streams *= 2) {
-      const int64_t half = round_down((bursts_ + count_ - listed) / 2, kAddresses);
-      Addresses first_half[kMaxBursts / 2 / kAddresses];
-      for (int64_t index = 0; index < half; index += kAddresses) {
-        first_half[index / kAddresses] = load<Addresses>(listed + index);
-      }
-      for (int64_t index = 0; index < half; index += kAddresses) {
-        Addresses first = first_half[index / kAddresses];
-        auto second = load<Addresses>(listed + half + index);
-        zip(first, second, std::make_integer_sequence<int, kAddresses>());
-        store(listed + 2 * index, first);
-        store(listed + 2 * index + kAddresses, second);
-      }
-    }
-  }
-
-  SPLITFUSE_INLINE void add(const Region& region, int num_heads, const PagedRows& paged) {
-    if (region.is_listed()) return add_listed(region, paged);
-    region.for_each_run([&](int64_t page, int64_t row, int /*index*/, int count) __attribute__((
-        always_inline)) { add_run(paged, paged.at(page, region.head, row), count, num_heads); });
-  }
-
-  [[gnu::noinline, gnu::flatten]] void add_listed(const Region& region, const PagedRows& paged) {
-    region.for_each_listed([&](int64_t page, int64_t row, int /*index*/) {
-      add_stretch(paged.at(page, region.head, row), paged.row_bytes);
-    });
-  }
-
-  SPLITFUSE_INLINE void add_run(const PagedRows& paged, const std::byte* first, int count,
-                                int num_heads) {
+  /// Returns the new end of the list.
+  [[gnu::noinline, gnu::flatten]] static uintptr_t* list(const Region& region, int num_heads,
+                                                         const PagedRows& paged, Writer writer) {
+    const int64_t stride = paged.row_stride;
+    const int64_t head_stride = paged.head_stride;
     const int together = paged.has_heads_side_by_side() ? num_heads : 1;
     const int64_t row_bytes = together * paged.row_bytes;
-    const int64_t stride = paged.row_stride;
-    const bool is_dense = stride >= 0 && stride < row_bytes + kCacheLine;
-    if (is_dense && count * stride == paged.head_stride)
-      return add_stretch(first, num_heads * paged.head_stride);
-    for (int done = 0; done < num_heads; done += together, first += together * paged.head_stride) {
-      if (is_dense || count == 1) {
-        add_stretch(first, row_bytes + (count - 1) * stride);
-      } else if (row_bytes > kBurst) {
-        add_long_rows(first, stride, count, row_bytes);
-      } else if (row_bytes > kCacheLine / 2) {
-        add_bursts(first, stride, count);
-      } else {
-        for (int key = 0; key < count; ++key) fetch(first + key * stride);
-      }
+    // Calls add(first row, count) for each run of each head, or of all heads together.
+    const auto for_each_run = [&](const auto& add) {
+      region.for_each_run(paged, [&](const std::byte* first, int64_t /*index*/, int64_t count) {
+        for (int head = 0; head < num_heads; head += together)
+          add(first + head * head_stride, count);
+      });
+    };
+    if (region.is_listed()) {
+      region.for_each_listed([&](int64_t page, int64_t row, int /*index*/) {
+        writer.add_stretch(paged.at(page, region.head, row), paged.row_bytes);
+      });
+    } else if (stride >= 0 && stride < row_bytes + kCacheLine) {
+      region.for_each_run(paged, [&](const std::byte* first, int64_t /*index*/, int64_t count) {
+        if (count * stride == head_stride)
+          return writer.add_stretch(first, num_heads * head_stride);
+        for (int head = 0; head < num_heads; head += together)
+          writer.add_stretch(first + head * head_stride, row_bytes + (count - 1) * stride);
+      });
+    } else if (row_bytes > kCacheLine / 2 && row_bytes <= kBurst) {
+      const Stride rows(stride);
+      for_each_run([&](const std::byte* first, int64_t count) { writer.add(first, rows, count); });
+    } else {
+      for_each_run([&](const std::byte* first, int64_t count) {
+        for (int64_t key = 0; key < count; ++key)
+          writer.add_stretch(first + key * stride, row_bytes);
+      });
     }
+    return writer.next();
   }
 
-  /// A burst would fetch twice the bytes of a short stretch, so that is fetched at once.
-  SPLITFUSE_INLINE void add_stretch(const std::byte* first, int64_t num_bytes) {
-    if (num_bytes > kBurst / 2) return add_bursts(first, kBurst, (num_bytes + kBurst - 1) / kBurst);
-    fetch(first);
-    if (num_bytes > 0) fetch(first + num_bytes - 1);
-  }
-
-  SPLITFUSE_INLINE void add_long_rows(const std::byte* first, int64_t stride, int count,
-                                      int64_t row_bytes) {
-    const auto per_row = static_cast<int>(ceil_div(row_bytes, kBurst));
-    int listed = count_;
-    for (int key = 0; key < count && listed + per_row < kMaxBursts; ++key, listed += per_row) {
-      list_addresses(first + key * stride, kBurst, per_row, bursts_ + listed);
-    }
-    count_ = listed;
-  }
-
-  SPLITFUSE_INLINE void add_bursts(const std::byte* first, int64_t stride, int64_t wanted) {
-    const auto count = static_cast<int>(std::min<int64_t>(wanted, kMaxBursts - 1 - count_));
-    list_addresses(first, stride, count, bursts_ + count_);
-    count_ += count;
-  }
-
-  uintptr_t bursts_[kMaxBursts + kLanes];
+  alignas(kCacheLine) uintptr_t bursts_[kMaxBursts + kLanes];
   int count_ = 0;
 };
 

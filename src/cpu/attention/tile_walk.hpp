@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <span>
 
 #include "backend/call.hpp"
 #include "backend/key_list.hpp"
@@ -17,42 +18,25 @@ SPLITFUSE_TARGET_BEGIN
 /// head's keys lie together, since memory delivers long stretches faster.
 class TileWalk {
  public:
-  /// Leaves out the tiles that lie outside `needed`.
-  TileWalk(const Call& call, const WorkItem& item, const KeyList& list, KeyRange needed,
-           int tile_keys)
-      : item_(item),
-        tile_keys_(tile_keys),
-        turn_keys_(turn_keys_for(call, tile_keys)),
-        batch_heads_(list.keys == nullptr ? batch_heads_for(call, item, tile_keys) : 1) {
-    static constexpr int32_t kPageZero = 0;
-    const Span& span = call.spans[item.span];
-    const Request& request = call.batch->requests[span.request];
-    const int32_t num_cached = request.keys.num_cached();
-    const int32_t first_new = list.count_below(num_cached);
-    const KeyRange sinks{0, item.key_split == 0 && !span.is_shared ? call.num_sinks : 0};
-    add({.source = &call.sinks, .pages = &kPageZero, .keys = sinks, .is_sinks = true}, sinks);
-    add({.source = &call.cache,
-         .pages = call.batch->pages.data(),
-         .first_page = request.first_page,
-         .page_size = call.page_size,
-         .offset = request.offset,
-         .list = list.keys,
-         .keys = item.keys & KeyRange{0, first_new}},
-        needed);
-    add({.source = &call.new_kv,
-         .pages = call.new_kv_by_request ? &span.request : &kPageZero,
-         .offset = (call.new_kv_by_request ? 0 : request.first_row) - num_cached,
-         .list = list.keys,
-         .keys = item.keys & KeyRange{first_new, INT32_MAX}},
-        needed);
-  }
+  TileWalk(const Call& call, const WorkItem& item, const KeyList& list, int tile_keys)
+      : TileWalk(call, item, list, call.spans[item.span],
+                 call.batch->requests[call.spans[item.span].request], tile_keys) {}
   TileWalk(const TileWalk&) = delete;
   TileWalk& operator=(const TileWalk&) = delete;
 
-  /// Both give an empty region at the end.
-  [[nodiscard]] Region first() const {
-    return tile_at(segments_.data(), segments_[0].keys.lo, item_.first_head);
+  /// Leaves out the tiles of keys that lie outside `needed`.
+  void narrow_to(KeyRange needed) {
+    for (Segment& segment : std::span(segments_).subspan(1)) {
+      const KeyRange kept = needed & segment.keys;
+      segment.keys =
+          kept.empty()
+              ? kept
+              : KeyRange{kept.lo - ((kept.lo - segment.keys.lo) & (tile_keys_ - 1)), kept.hi};
+    }
   }
+
+  /// Both give an empty region at the end.
+  [[nodiscard]] Region first() const { return first_from(segments_.data()); }
   [[nodiscard]] SPLITFUSE_INLINE Region after(const Region& tile) const {
     const Segment* segment = tile.segment;
     const bool has_more = tile.keys.hi < segment->keys.hi;
@@ -64,7 +48,7 @@ class TileWalk {
       return tile_at(segment, turn_lo, tile.head + 1);
     }
     if (has_more) return tile_at(segment, tile.keys.hi, item_.first_head);
-    return tile_at(segment + 1, segment[1].keys.lo, item_.first_head);
+    return first_from(segment + 1);
   }
 
   /// What to prefetch before the first tile. A kernel that reads values late fetches a tile's own
@@ -100,8 +84,34 @@ class TileWalk {
   }
 
  private:
+  static constexpr int32_t kPageZero = 0;
   /// Two batches stay in the L2 cache.
   static constexpr int64_t kMaxBatchBytes = 288 << 10;
+
+  TileWalk(const Call& call, const WorkItem& item, const KeyList& list, const Span& span,
+           const Request& request, int tile_keys)
+      : item_(item),
+        tile_keys_(tile_keys),
+        turn_keys_(turn_keys_for(call, tile_keys)),
+        batch_heads_(list.keys == nullptr ? batch_heads_for(call, item, tile_keys) : 1),
+        first_new_(list.count_below(request.keys.num_cached())),
+        segments_{{{.source = &call.sinks,
+                    .pages = &kPageZero,
+                    .keys = {0, item.key_split == 0 && !span.is_shared ? call.num_sinks : 0},
+                    .is_sinks = true},
+                   {.source = &call.cache,
+                    .pages = call.batch->pages.data(),
+                    .first_page = request.first_page,
+                    .page_size = call.page_size,
+                    .offset = request.offset,
+                    .list = list.keys,
+                    .keys = item.keys & KeyRange{0, first_new_}},
+                   {.source = &call.new_kv,
+                    .pages = call.new_kv_by_request ? &span.request : &kPageZero,
+                    .offset = (call.new_kv_by_request ? 0 : request.first_row) -
+                              request.keys.num_cached(),
+                    .list = list.keys,
+                    .keys = item.keys & KeyRange{first_new_, INT32_MAX}}}} {}
 
   /// In tokens-first pages, and in pages shorter than a tile, a head's keys lie in small pieces
   /// between those of the others. A batch of heads then fetches the next batch in long stretches.
@@ -129,11 +139,11 @@ class TileWalk {
             .num_heads = is_batched(tile) ? heads_in_batch(tile.head) : 1};
   }
 
-  void add(Segment segment, KeyRange needed) {
-    needed = needed & segment.keys;
-    if (needed.empty()) return;
-    segment.keys = {needed.lo - (needed.lo - segment.keys.lo) % tile_keys_, needed.hi};
-    segments_[num_segments_++] = segment;
+  [[nodiscard]] SPLITFUSE_INLINE Region first_from(const Segment* segment) const {
+    for (; segment != segments_.data() + segments_.size(); ++segment) {
+      if (!segment->keys.empty()) return tile_at(segment, segment->keys.lo, item_.first_head);
+    }
+    return {};
   }
 
   /// A power of two, as `tile_keys` is.
@@ -152,8 +162,8 @@ class TileWalk {
   int tile_keys_;
   int turn_keys_;
   int batch_heads_;
-  std::array<Segment, 4> segments_;  ///< An empty one ends them.
-  int num_segments_ = 0;
+  int32_t first_new_;
+  std::array<Segment, 3> segments_;
 };
 
 SPLITFUSE_TARGET_END

@@ -55,7 +55,7 @@ void hide_other_branches(const IndexerCall& call, TokenPlace place, KeyRange key
 void select_best(const IndexerCall& call, const WorkItem& item, std::byte* workspace) {
   const Span& span = call.spans[item.span];
   const std::span tokens(call.tokens + span.first_token, span.num_tokens);
-  const TileWalk walk(call, item, {}, item.keys, KeyScores::kTileKeys);
+  const TileWalk walk(call, item, {}, KeyScores::kTileKeys);
   Prefetcher prefetcher;
   prefetcher.start({.keys = walk.first()}, 1).advance(1);
   KeyScores scores(call, item, reinterpret_cast<float*>(workspace));

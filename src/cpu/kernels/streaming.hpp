@@ -5,6 +5,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
+#include <tuple>
 #include <type_traits>
 
 #include "cpu/attention/softmax.hpp"
@@ -81,20 +83,20 @@ class StreamingKernel {
   }
 
   void begin_tile(KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
-    ahead_.advance(2 * kRoundsPerPause);
-    value_pairs_ = may_pair_ && values_in_pairs(call_, tile);
-    const bool is_ready = by_channels_ || is_whole_lines(tile.source(), words_);
-    converts_keys_ = !is_ready && reads_in_place(call_);
-    const bool packs = !is_ready && !converts_keys_;
-    ahead_ = prefetcher.start(
-        ahead, num_rounds(tile, num_rows) + (packs ? packing_rounds(tile, words_) : 0));
-    line_bytes_ = packs ? kPanel * kCacheLine : kCacheLine;
-    if (!packs) return;
+    ahead_.between_loops(2 * kRoundsPerPause);
+    if (&tile.source() != planned_.source || tile.padded_size() != planned_.size)
+      plan_tiles_like(tile, num_rows);
+    if (num_rows <= max_width()) {
+      std::tie(ahead_, ahead_of_values_) = prefetcher.start(ahead, score_rounds_, value_rounds_);
+    } else {
+      ahead_ = prefetcher.start(ahead, score_rounds_ + value_rounds_);
+    }
+    if (!packs_keys_) return;
     pack_keys(tile, words_, work_.of_kernel, ahead_);
     for (int key = 0; key < tile.padded_size(); key += kPanel) {
       const float* panel = work_.of_kernel + key_offset(words_, key, 0);
-      list_addresses(reinterpret_cast<const std::byte*>(panel), kCacheLine, kPanel,
-                     tile.key_rows + key);
+      Stride(kCacheLine)
+          .list(reinterpret_cast<const std::byte*>(panel), kPanel, tile.key_rows + key);
     }
   }
 
@@ -144,7 +146,8 @@ class StreamingKernel {
     }
     const auto multiply = words_.pairs ? score_by_quads<S, Target::kBf16Dot, Vectors>
                                        : score_by_quads<S, false, Vectors>;
-    multiply(block.queries, words_, tile, line_bytes_, keys, writer_for(tile), ahead_);
+    multiply(block.queries, words_, tile, packs_keys_ ? kPanel * kCacheLine : kCacheLine, keys,
+             writer_for(tile), ahead_);
   }
 
   template <class S, int Vectors>
@@ -164,9 +167,10 @@ class StreamingKernel {
   SPLITFUSE_INLINE void weigh(Block& block, const KeyTile& tile, KeyRange keys) {
     const auto fold =
         value_pairs_ ? softmax<S, kMayPair<S>, kKeyStep<S>> : softmax<S, false, kKeyStep<S>>;
-    ahead_.advance(kRoundsPerPause);
+    ahead_.between_loops(kRoundsPerPause);
     fold(block, tile.dynamic_value_scales(), keys, work_);
-    ahead_.advance(kRoundsPerPause);
+    if (ahead_of_values_) ahead_ = *ahead_of_values_;
+    ahead_.between_loops(kRoundsPerPause);
   }
 
   template <class S>
@@ -258,25 +262,32 @@ class StreamingKernel {
            source.keys.row_bytes == words.stride * 4 && !source.rope;
   }
 
-  /// The most rounds that a tile takes.
-  [[nodiscard]] int64_t num_rounds(const KeyTile& tile, int num_rows) const {
-    const int keys = tile.padded_size();
-    const int rest = num_rows % max_width();
-    return num_rows / max_width() * block_rounds(keys, max_width()) +
-           (rest == 0 ? 0 : block_rounds(keys, rest)) + 2 * kRoundsPerPause;
+  [[gnu::noinline]] void plan_tiles_like(const KeyTile& tile, int num_rows) {
+    planned_ = {&tile.source(), tile.padded_size()};
+    value_pairs_ = may_pair_ && values_in_pairs(call_, tile);
+    const bool is_ready = by_channels_ || is_whole_lines(tile.source(), words_);
+    converts_keys_ = !is_ready && reads_in_place(call_);
+    packs_keys_ = !is_ready && !converts_keys_;
+    score_rounds_ = packs_keys_ ? packing_rounds(tile, words_) : 0;
+    value_rounds_ = 2 * kRoundsPerPause;
+    add_rounds(num_rows / max_width(), max_width());
+    if (num_rows % max_width() != 0) add_rounds(1, num_rows % max_width());
   }
 
-  [[nodiscard]] int64_t block_rounds(int64_t keys, int num_rows) const {
+  /// The most that some blocks take for a tile.
+  void add_rounds(int num_blocks, int num_rows) {
+    const int keys = planned_.size;
     const int width = width_for(num_rows);
     const int64_t for_scores =
         is_by_channels(width)
             ? keys * ceil_div(words_.num_words, kLanes) / std::min(kLanes / width, 4)
             : keys * width * words_.stride / (kAccumulators * kLanes);
     // Passes of eight rows take no more than two of four.
-    const int64_t per_step = num_rows / 4 * value_rounds(4, call_.value_dim) +
-                             (num_rows % 4 == 0 ? 0 : value_rounds(num_rows % 4, call_.value_dim));
-    const int64_t steps = value_pairs_ && width > 1 ? keys / 2 : keys;
-    return for_scores + 2 * kRoundsPerPause + steps * per_step;
+    const int per_step = num_rows / 4 * value_rounds(4, call_.value_dim) +
+                         (num_rows % 4 == 0 ? 0 : value_rounds(num_rows % 4, call_.value_dim));
+    const int steps = value_pairs_ && width > 1 ? keys / 2 : keys;
+    score_rounds_ += num_blocks * (for_scores + kRoundsPerPause);
+    value_rounds_ += num_blocks * (steps * per_step + kRoundsPerPause);
   }
 
   const Call& call_;
@@ -287,11 +298,20 @@ class StreamingKernel {
   KeyWords words_;
   bool unzips_keys_;
   int tile_keys_;
-  // Of the current tile.
+  // What follows from a tile's source and size, which seldom change.
+  struct {
+    const KeySource* source = nullptr;
+    int size = 0;
+  } planned_;
   bool value_pairs_ = false;
   bool converts_keys_ = false;
-  int64_t line_bytes_ = 0;
+  bool packs_keys_ = false;
+  uint32_t score_rounds_ = 0;
+  uint32_t value_rounds_ = 0;
+
   Prefetcher::Cursor ahead_;
+  /// A lone block takes this one for its second product, so that the values come during the first.
+  std::optional<Prefetcher::Cursor> ahead_of_values_;
 };
 
 SPLITFUSE_TARGET_END

@@ -85,6 +85,8 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
                                                  : std::min<int>(2 * std::bit_ceil(unsigned{Rows}),
                                                                  kAccumulators / kKeys);
   constexpr int kPerBurst = Rows > 4 ? kRun : kRoundsPerBurst<Decode>;
+  constexpr int kRounds = Vectors > value_vectors(Rows) ? 2 : 1;
+  constexpr int kBursts = std::is_same_v<Decode, Decoder<float>> ? kRounds : 1;
   const auto& [block, weights, tile, keys, staggers] = from;
   const int64_t width = block.width;
   Floats sums[Rows][Vectors] = {};
@@ -98,8 +100,8 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
     SPLITFUSE_UNROLL
     for (int step = 0; step < kRun; weight += to_next[step++ % 2], values += kKeys) {
       if (step % kPerBurst == 0) {
-        ahead.in_loop(kPerBurst);
-        if constexpr (Vectors > value_vectors(Rows)) ahead.in_loop(kPerBurst);
+        ahead.in_loop(kPerBurst * kRounds / kBursts);
+        if constexpr (kBursts > 1) ahead.in_loop(kPerBurst);
       }
       add_products<Pairs>(decode, values + turns[step % 2], channel, weight, sums);
     }
