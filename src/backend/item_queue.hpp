@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <span>
@@ -15,7 +16,7 @@ namespace splitfuse::detail {
 class QueueHeads {
  public:
   explicit QueueHeads(const Work& work) : items_(work.items) {
-    for (int queue = 0; queue < work.num_queues; ++queue)
+    for (int queue = 0; queue < std::min(work.num_queues, Work::kMaxQueues); ++queue)
       heads_[queue].item.store(work.queues[queue], std::memory_order_relaxed);
   }
 

@@ -14,6 +14,7 @@
 #include "cpu/attention/long_sums.hpp"
 #include "cpu/attention/non_finite_values.hpp"
 #include "cpu/attention/score_rules.hpp"
+#include "cpu/attention/slices.hpp"
 #include "cpu/attention/tile_walk.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -30,41 +31,73 @@ class Attention {
         kernel_(call, work, span_rows),
         rows_(call, item, list),
         rules_(call, item, list, rows_),
-        long_sums_(call, item, work, kernel_.tile_keys()),
+        long_sums_(call, item, work, stretch_keys()),
         converted_(call, work),
         blocks_per_head_(static_cast<int>(ceil_div(item.num_rows, kernel_.max_width()))),
         blocks_(work.blocks, item.num_heads * blocks_per_head_) {}
 
   /// With a queue, the end of this item fetches the start of the worker's next.
   void run(ItemQueue* queue) {
-    // Prefetching is spread over all blocks, so with several the first would wait for its values.
-    const bool reads_values_late = K::kReadsValuesLate && blocks_per_head_ == 1;
     TileWalk walk(call_, item_, list_, kernel_.tile_keys());
-    const bool is_warm = queue != nullptr && queue->was_foreseen();
-    // This arrives as the queries load.
-    if (!is_warm) prefetcher_.start(walk.opening(reads_values_late), 1).advance(1);
+    if constexpr (TakesPlainRuns<K>) {
+      start_blocks();
+      attend_plain_run(walk);
+      prefetch_opening(walk);
+    } else {
+      // This arrives as the queries load.
+      if (queue == nullptr || !queue->was_foreseen()) prefetch_opening(walk);
+      start_blocks();
+    }
+    walk.narrow_to(seen_by_any_);
+    attend_tiles(walk, K::kReadsValuesLate ? queue : nullptr);
+    finish_blocks();
+  }
+
+ private:
+  [[nodiscard]] int stretch_keys() const {
+    return TakesPlainRuns<K> ? Slices::kMaxKeys : LongSums::kTilesPerStretch * kernel_.tile_keys();
+  }
+
+  /// Prefetching is spread over all blocks, so with several the first would wait for its values.
+  [[nodiscard]] bool reads_values_late() const {
+    return K::kReadsValuesLate && blocks_per_head_ == 1;
+  }
+
+  void prefetch_opening(const TileWalk& walk) {
+    if (!walk.first().keys.empty())
+      prefetcher_.start(walk.opening(reads_values_late()), 1).advance(1);
+  }
+
+  void attend_tiles(const TileWalk& walk, ItemQueue* queue) {
     std::optional<TileWalk> next_walk;
     const auto following = [&]() -> const TileWalk* {
-      const WorkItem* next = queue != nullptr && K::kReadsValuesLate ? queue->foresee() : nullptr;
+      const WorkItem* next = queue != nullptr ? queue->foresee() : nullptr;
       if (next == nullptr) return nullptr;
       return &next_walk.emplace(call_, *next, KeyList(), kernel_.tile_keys());
     };
-    start_blocks();
-    walk.narrow_to(seen_by_any_);
     KeyTile tile;
     for (Region current = walk.first(); !current.keys.empty();) {
       const Region next = walk.after(current);
       if (is_seen(current)) {
         tile.locate(current);
         if (call_.basis && &tile.source() != &call_.cache) converted_.convert(tile);
-        attend_tile(tile, walk.ahead_of(current, next, reads_values_late, following));
+        attend_tile(tile, walk.ahead_of(current, next, reads_values_late(), following));
       }
       current = next;
     }
-    finish_blocks();
   }
 
- private:
+  void attend_plain_run(TileWalk& walk) {
+    Region left = walk.take_cached(seen_by_all_.hi, Slice::kKeyStep);
+    while (!left.keys.empty()) {
+      Region part = left;
+      left.keys.lo = part.keys.hi = std::min(left.keys.lo + stretch_keys(), left.keys.hi);
+      if (long_sums_.is_needed())
+        for (Block& block : blocks_) enter_stretch(block, long_sums_.stretch_of(part));
+      kernel_.attend_plain(blocks_, part);
+    }
+  }
+
   void finish_blocks() {
     for (Block& block : blocks_) {
       if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);

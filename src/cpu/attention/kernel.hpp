@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <span>
 
 #include "cpu/attention/item_rows.hpp"
 #include "cpu/attention/prefetcher.hpp"
@@ -37,6 +38,14 @@ concept Kernel = requires(K kernel, const Call& call, const Span& span, const Wo
   kernel.row_stride();  // Both are those of `block.outputs`.
   kernel.channel_stride(block);
   { kernel.outputs_by_row(block) } -> std::same_as<const float*>;  // [row][work.value_words]
+};
+
+/// A kernel may also take the first cached keys of an item as one run, without tiles or rules. It
+/// must then serve only spans whose rows all see those keys plainly, with one block to a head. The
+/// blocks' sums are 0 before a run, which is a multiple of `Slice::kKeyStep` keys.
+template <class K>
+concept TakesPlainRuns = requires(K kernel, std::span<Block> blocks, const Region& keys) {
+  kernel.attend_plain(blocks, keys);
 };
 
 SPLITFUSE_TARGET_END

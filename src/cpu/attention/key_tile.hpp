@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backend/work.hpp"
 #include "batch/visibility.hpp"
@@ -58,6 +59,14 @@ struct Segment {
   KeyRange keys{};
   /// Then `keys` counts sinks, which have no position and are never hidden.
   bool is_sinks = false;
+
+  /// A key's page, and its row there.
+  [[nodiscard]] SPLITFUSE_INLINE std::pair<int64_t, int64_t> place_of(int64_t key) const {
+    const int64_t slot = offset + key;
+    const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
+    const int64_t column = page_size >> shift == 1 ? slot >> shift : slot / page_size;
+    return {pages[first_page + column], slot - column * page_size};
+  }
 };
 
 /// Some keys of a segment, for one head.
@@ -90,16 +99,10 @@ struct Region {
   /// would cost more in wrong guesses than it saves.
   template <class Visit>
   SPLITFUSE_INLINE void for_each_listed(const Visit& visit) const {
-    const int32_t* const list = segment->list + keys.lo;
-    const int32_t* const pages = segment->pages + segment->first_page;
-    const int64_t page_size = segment->page_size;
-    const int64_t offset = segment->offset;
-    const int shift = std::countr_zero(static_cast<uint64_t>(page_size));
-    const bool can_shift = page_size >> shift == 1;
-    for (int index = 0, end = size(); index < end; ++index) {
-      const int64_t slot = offset + list[index];
-      const int64_t column = can_shift ? slot >> shift : slot / page_size;
-      visit(pages[column], slot - column * page_size, index);
+    const Segment from = *segment;  // A copy stays in registers.
+    for (int index = 0, end = size(), first = keys.lo; index < end; ++index) {
+      const auto [page, row] = from.place_of(from.list[first + index]);
+      visit(page, row, index);
     }
   }
 };

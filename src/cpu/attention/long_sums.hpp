@@ -13,16 +13,19 @@ SPLITFUSE_TARGET_BEGIN
 /// follow from the request alone, and an empty one changes nothing, which keeps results invariant.
 class LongSums {
  public:
-  LongSums(const Call& call, const WorkItem& item, const Workspace& work, int tile_keys)
+  /// They lose at most 4e-6 of a sum, a fifth of the promise for float32.
+  static constexpr int kTilesPerStretch = 64;
+
+  LongSums(const Call& call, const WorkItem& item, const Workspace& work, int stretch_keys)
       : work_(work),
         dim_(call.value_dim),
         first_key_(item.keys.lo),
-        stretch_keys_(kTilesPerStretch * tile_keys),
+        stretch_keys_(stretch_keys),
         is_needed_(std::max(item.keys.size(), call.num_sinks) > stretch_keys_) {}
 
   [[nodiscard]] bool is_needed() const { return is_needed_; }
 
-  [[nodiscard]] int32_t stretch_of(const KeyTile& tile) const {
+  [[nodiscard]] int32_t stretch_of(const Region& tile) const {
     return tile.segment->is_sinks ? -1 - tile.keys.lo / stretch_keys_
                                   : (tile.keys.lo - first_key_) / stretch_keys_;
   }
@@ -64,8 +67,6 @@ class LongSums {
   }
 
  private:
-  /// They lose at most 4e-6 of a sum, a fifth of the promise for float32.
-  static constexpr int kTilesPerStretch = 64;
   /// The places in a row's totals.
   enum : uint8_t { kMax, kSum, kOutputs };
 

@@ -35,6 +35,14 @@ class TileWalk {
     }
   }
 
+  /// Takes the first cached keys out of the walk: a multiple of `step`, all below `end`.
+  Region take_cached(int32_t end, int step) {
+    KeyRange& keys = segments_[1].keys;
+    const int32_t first = keys.lo;
+    keys.lo += (keys & KeyRange{first, end}).size() / step * step;
+    return {&segments_[1], {first, keys.lo}, item_.first_head};
+  }
+
   /// Both give an empty region at the end.
   [[nodiscard]] Region first() const { return first_from(segments_.data()); }
   [[nodiscard]] SPLITFUSE_INLINE Region after(const Region& tile) const {

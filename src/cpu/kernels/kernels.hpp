@@ -8,6 +8,7 @@
 #include "cpu/kernels/int16_matrix.hpp"
 #include "cpu/kernels/int16_streaming.hpp"
 #include "cpu/kernels/int8_matrix.hpp"
+#include "cpu/kernels/pipelined.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
@@ -28,8 +29,8 @@ struct FirstThatServes {
   }
 };
 
-using Kernels =
-    FirstThatServes<Int8MatrixKernel<AmxKernel>, Int8MatrixKernel<MatrixKernel>, AmxKernel,
-                    Int16StreamingKernel, Int16MatrixKernel, StreamingKernel, MatrixKernel>;
+using Kernels = FirstThatServes<Int8MatrixKernel<AmxKernel>, Int8MatrixKernel<MatrixKernel>,
+                                AmxKernel, Int16StreamingKernel, Int16MatrixKernel, PipelinedKernel,
+                                StreamingKernel, MatrixKernel>;
 
 SPLITFUSE_TARGET_END

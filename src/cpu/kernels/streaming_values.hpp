@@ -24,21 +24,27 @@ constexpr int value_vectors(int rows) {
   return kAccumulators / (Target::kFillsAccumulators && rows < 3 ? rows : std::max(rows, 4));
 }
 
-/// With registers to spare, a row's last one or two vectors join the pass before them.
-constexpr int spare_vectors(int rows) { return Target::kSpareVectors / (rows > 4 ? 2 : 1); }
+/// Cuts a row's channels into passes.
+struct Passes {
+  int usual;  ///< Vectors in a pass.
+  int spare;  ///< With registers to spare, a row's last one or two vectors join the pass before
+              ///< them.
 
-/// The vectors that the next pass takes, of those `left`.
-constexpr int64_t pass_vectors(int rows, int64_t left) {
-  const int usual = value_vectors(rows);
-  if (left >= usual) return left <= usual + spare_vectors(rows) ? left : usual;
-  return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
-}
+  /// The vectors that the next pass takes, of those `left`.
+  [[nodiscard]] constexpr int64_t take(int64_t left) const {
+    if (left >= usual) return left <= usual + spare ? left : usual;
+    return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
+  }
 
-/// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
-constexpr int next_size(int rows, int vectors) {
-  const int usual = value_vectors(rows);
-  if (vectors >= usual && vectors < usual + spare_vectors(rows)) return vectors + 1;
-  return std::min(vectors, usual) / 2;
+  /// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
+  [[nodiscard]] constexpr int after(int vectors) const {
+    if (vectors >= usual && vectors < usual + spare) return vectors + 1;
+    return std::min(vectors, usual) / 2;
+  }
+};
+
+constexpr Passes passes_for(int rows) {
+  return {value_vectors(rows), Target::kSpareVectors / (rows > 4 ? 2 : 1)};
 }
 
 /// For the prefetcher: of all the passes at one key, or pair of keys. Spare vectors add a round.
@@ -133,7 +139,7 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
                                   Prefetcher::Cursor& cursor, int64_t channel = 0) {
   const int64_t dim = from.tile.source().values.dim;
   Prefetcher::Cursor ahead = cursor;
-  for (; pass_vectors(Rows, (dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
+  for (; passes_for(Rows).take((dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
     for (int row = first_row; row < end_row; row += Rows) {
       add_pass<Pairs, Rows, Vectors>(decode, from, row, channel, ahead);
     }
@@ -141,8 +147,8 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
   cursor = ahead;
   if constexpr (Vectors > kVectorsPerRead<Decode>) {
     if (channel == dim) return;
-    add_passes<Pairs, Rows, next_size(Rows, Vectors)>(decode, from, first_row, end_row, cursor,
-                                                      channel);
+    add_passes<Pairs, Rows, passes_for(Rows).after(Vectors)>(decode, from, first_row, end_row,
+                                                             cursor, channel);
   }
 }
 

@@ -1,0 +1,179 @@
+#pragma once
+
+// The pipelined kernel's two products, for one slice of keys. Each line that they read has its
+// like in a later slice prefetched, so memory keeps pace with the arithmetic without any counting.
+
+#include <algorithm>
+#include <bit>
+#include <type_traits>
+
+#include "cpu/kernels/streaming_scores.hpp"
+#include "cpu/kernels/streaming_values.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+/// The rows of a slice's keys, or values, and as many to fetch meanwhile.
+struct SliceRows {
+  const std::byte* const* now;
+  const std::byte* const* later;
+  int64_t count;
+};
+
+/// What the products of all slices have in common.
+struct SliceWork {
+  int64_t head_dim;
+  int64_t value_dim;
+  float factor;  ///< Of the scores.
+  float* scores;
+  const float* weights;
+};
+
+template <class Decode>
+inline constexpr int kChannelBytes = std::is_same_v<Decode, Decoder<float>> ? 4 : 2;
+template <class Decode>
+inline constexpr int kVectorsPerLine = kCacheLine / (kLanes * kChannelBytes<Decode>);
+
+/// Adds `Vectors` vectors of channels, at most a line, to sums[key][row].
+template <class S, int Vectors, class Decode, int Keys, int Rows>
+SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const (&keys)[Keys],
+                                    const std::byte* const (&later)[Keys], int64_t channel,
+                                    Floats (&sums)[Keys][Rows]) {
+  SPLITFUSE_UNROLL
+  for (const std::byte* row : later) __builtin_prefetch(row + channel * kChannelBytes<Decode>);
+  SPLITFUSE_UNROLL
+  for (int vector = 0; vector < Vectors; ++vector) {
+    Floats k[Keys];
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < Keys; ++key) k[key] = decode_nth(Decode(), keys[key], channel, vector);
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Floats q = load(queries + channel * S::kWidth + (vector * S::kWidth + row) * kLanes);
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < Keys; ++key) sums[key][row] = add_product(q, k[key], sums[key][row]);
+    }
+  }
+}
+
+/// Multiplies a few keys, and folds each four of their [key][row] sums within their quads of lanes.
+template <class S, int Rows, int Keys, class Decode>
+SPLITFUSE_INLINE void multiply_keys(const float* queries, int64_t dim, const std::byte* const* now,
+                                    const std::byte* const* next, Floats* folded) {
+  constexpr int kPerLine = kVectorsPerLine<Decode>;
+  const std::byte* keys[Keys];
+  const std::byte* later[Keys];
+  SPLITFUSE_UNROLL
+  for (int key = 0; key < Keys; ++key) {
+    keys[key] = now[key];
+    later[key] = next[key];
+  }
+  Floats sums[Keys][Rows] = {};
+  int64_t channel = 0;
+  do {
+    multiply_line<S, kPerLine, Decode>(queries, keys, later, channel, sums);
+  } while ((channel += kPerLine * kLanes) <= dim - kPerLine * kLanes);
+  settle(sums);
+  if constexpr (kVectorsPerRead<Decode> < kPerLine) {
+    if (channel != dim) multiply_line<S, 1, Decode>(queries, keys, later, channel, sums);
+  }
+  SPLITFUSE_UNROLL
+  for (int first = 0; first < Keys * S::kWidth; first += 4) {
+    const auto sum = [&](int index) {
+      return sums[index / S::kWidth][std::min(index % S::kWidth, Rows - 1)];
+    };
+    Floats four[] = {sum(first), sum(first + 1), sum(first + 2), sum(first + 3)};
+    folded[first / 4] = sum_each(four);
+  }
+}
+
+/// As `score_by_channels`, with its layout of the queries.
+template <class S, int Rows, class Decode>
+[[gnu::noinline]] void score_slice(const SliceWork& work, const float* queries,
+                                   const SliceRows& rows) {
+  constexpr int kKeys = Rows <= 6 ? 4 : 2;  // For which there are registers.
+  constexpr int kStep = std::max(kKeys, S::kKeysPerVector);
+  const int64_t dim = work.head_dim;
+  const float factor = work.factor;
+  float* scores = work.scores;
+  const auto [now, later, count] = rows;
+  for (int64_t first = 0; first < count; first += kStep) {
+    Floats folded[kStep * S::kWidth / 4];
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < kStep; key += kKeys)
+      multiply_keys<S, Rows, kKeys, Decode>(queries, dim, now + first + key, later + first + key,
+                                            folded + key * S::kWidth / 4);
+    SPLITFUSE_UNROLL
+    for (int at = 0; at < kStep * S::kWidth / 4; at += 4, scores += kLanes) {
+      const Floats low = add_neighbours<4, kLanes>(folded[at], folded[at + 1], LaneIndices{});
+      const Floats high = add_neighbours<4, kLanes>(folded[at + 2], folded[at + 3], LaneIndices{});
+      store(scores, add_neighbours<4, kLanes>(low, high, LaneIndices{}) * factor);
+    }
+  }
+}
+
+/// As `score_by_quads`, which folds less but can read only float32.
+template <class S>
+[[gnu::noinline]] void score_slice_by_quads(const SliceWork& work, const float* queries,
+                                            const SliceRows& rows) {
+  const int64_t dim = work.head_dim;
+  const ScoreWriter writer{work.scores, nullptr, work.factor};
+  const auto [now, later, count] = rows;
+  for (int64_t first = 0; first < count; first += kQuadKeys) {
+    QuadSums sums = {};
+    int64_t channel = 0;
+    do {
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < kQuadKeys; ++key)
+        __builtin_prefetch(later[first + key] + 4 * channel);
+      multiply_quads<S, false, S::kWidth / kQuads>(
+          queries + channel * S::kWidth,
+          [keys = now + first, channel](int key) { return keys[key] + 4 * channel; }, sums);
+    } while ((channel += kLanes) != dim);
+    write_quads<S, S::kWidth / kQuads>(sums, first, writer);
+  }
+}
+
+/// Five or six rows have no registers to spare.
+constexpr Passes slice_passes_for(int rows) {
+  return rows == 5 || rows == 6 ? Passes{4, 0} : passes_for(rows <= 4 ? 4 : 8);
+}
+
+/// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
+/// does. The channels stay in the decoder's order.
+template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
+[[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
+                                 int64_t channel) {
+  constexpr Passes kPasses = slice_passes_for(Rows);
+  const int64_t dim = work.value_dim;
+  const auto [now, later, count] = rows;
+  for (; kPasses.take((dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
+    Floats sums[Rows][Vectors] = {};
+    const float* weights = work.weights;
+    int64_t first = 0;
+    do {
+      SPLITFUSE_UNROLL
+      for (int64_t key = 0; key < 4; ++key, weights += std::bit_ceil(unsigned{Rows})) {
+        SPLITFUSE_UNROLL
+        for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
+          __builtin_prefetch(later[first + key] +
+                             (channel + vector * kLanes) * kChannelBytes<Decode>);
+        add_products<false>(Decode(), now + first + key, channel, weights, sums);
+      }
+    } while ((first += 4) != count);
+    settle(sums);
+    float* output = block.outputs + channel;
+    SPLITFUSE_UNROLL
+    for (int row = 0; row < Rows; ++row, output += dim) {
+      const Floats decay = splat(block.decay[0][row]);
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < Vectors; ++vector) {
+        float* sum = output + vector * kLanes;
+        store(sum, fma(load(sum), decay, sums[row][vector]));
+      }
+    }
+  }
+  if constexpr (Vectors > kVectorsPerRead<Decode>) {
+    if (channel != dim) add_slice<Rows, Decode, kPasses.after(Vectors)>(work, block, rows, channel);
+  }
+}
+
+SPLITFUSE_TARGET_END
