@@ -29,12 +29,9 @@ class Prefetcher {
   static constexpr int64_t kBurst = 4 * kCacheLine;
   static constexpr int kMaxBursts = 2048;  // More than a tile of common sizes has.
 
-  /// By default only as far as the L2 cache, which can wait for more lines at once than the L1
-  /// cache. That makes a decode 1.4 times as fast on Zen 4.
-  template <bool IntoL1 = false>
-  SPLITFUSE_INLINE static void fetch(const std::byte* line) {
-    __builtin_prefetch(line, 0, IntoL1 ? 3 : 2);
-  }
+  /// Only as far as the L2 cache, which can wait for more lines at once than the L1 cache. That
+  /// makes a decode 1.4 times as fast on Zen 4.
+  SPLITFUSE_INLINE static void fetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
 
  public:
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd
@@ -55,9 +52,8 @@ class Prefetcher {
           count_((count + kStreams - 1) / kStreams * kStreams),
           rate_(kLastOffset / num_rounds) {}
 
-    template <bool IntoL1 = false>
     SPLITFUSE_INLINE void step(uint32_t rounds = 1) {
-      fetch_burst<IntoL1>(position_ * count_ >> 32U);
+      fetch_burst(position_ * count_ >> 32U);
       position_ += rounds * rate_ + (kLastOffset + 1);
     }
 
@@ -66,13 +62,13 @@ class Prefetcher {
       uint64_t done = num_done();
       position_ += rounds * rate_;
       for (const uint64_t end = num_done(); done < end; ++done)
-        fetch_burst<false>(done % kStreams * (count_ / kStreams) + done / kStreams);
+        fetch_burst(done % kStreams * (count_ / kStreams) + done / kStreams);
     }
 
     /// A micro-kernel calls this in each round of a short loop, and `before_loop` with their
     /// number. Only one of the two moves.
     SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
-      if constexpr (kStepsInLoops) step<Target::kPrefetchesIntoL1>(rounds);
+      if constexpr (kStepsInLoops) step(rounds);
     }
     SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
       if constexpr (!kStepsInLoops) advance(rounds);
@@ -88,12 +84,11 @@ class Prefetcher {
     static constexpr uint32_t kLastOffset = UINT32_MAX / kStreams;
     static constexpr uintptr_t kNoBurst = 0;
 
-    template <bool IntoL1>
     SPLITFUSE_INLINE void fetch_burst(uint64_t index) const {
       const uintptr_t burst = bursts_[index];
       SPLITFUSE_UNROLL
       for (int64_t offset = 0; offset < kBurst; offset += kCacheLine)
-        fetch<IntoL1>(reinterpret_cast<const std::byte*>(burst + offset));
+        fetch(reinterpret_cast<const std::byte*>(burst + offset));
     }
 
     [[nodiscard]] uint64_t num_done() const {

@@ -54,7 +54,7 @@ template <class Decode>
     }
     int64_t word = 0;
     do {
-      ahead.in_loop(4);
+      ahead.step(4);
       Floats digits[4];
       SPLITFUSE_UNROLL
       for (int index = 0; index < 4; ++index)

@@ -22,7 +22,7 @@ SPLITFUSE_TARGET_BEGIN
 
 class PipelinedKernel : public StreamingKernel {
  public:
-  static constexpr bool kIsAvailable = Target::kPrefetchesIntoL1;
+  static constexpr bool kIsAvailable = Target::kPipelines;
 
   static bool serves(const Call& call, const Span& span) {
     const bool has_plain_scores = call.softcap == 0 && !call.alibi_slopes && !call.selected &&

@@ -24,7 +24,7 @@ struct Avx512Base : TargetBase {
 /// Tuned on Ice Lake.
 struct XeonBase : Avx512Base {
   static constexpr bool kSplitsBf16 = true, kSharesPorts = true, kDoublesSteps = true;
-  static constexpr bool kPrefetchesIntoL1 = true;
+  static constexpr bool kPipelines = true;
   static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
 };
 

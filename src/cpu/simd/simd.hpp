@@ -57,6 +57,7 @@ Ints zip_bytes(Ints first, Ints second);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
 static_assert(!(Target::kBf16Dot && (Target::kDoublesSteps || Target::kSharesPorts)));
+static_assert(!Target::kPipelines || (Target::kSharesPorts && kLanes == 16));
 static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == kAccumulators));
 
 /// Whether any product takes bfloat16 pairs.

@@ -67,8 +67,9 @@ struct TargetBase {
   static constexpr int kUnroll = 4;
   static constexpr int kSpareVectors = 0;
   static constexpr bool kSplitsBf16 = true, kPacksEarly = true, kFillsAccumulators = true;
-  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false, kPrefetchesIntoL1 = false;
+  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false;
   static constexpr bool kDoublesSteps = false;  ///< See kernels/doubled_steps.hpp.
+  static constexpr bool kPipelines = false;     ///< See kernels/pipelined.hpp.
   static constexpr bool kSharesPorts = false;   ///< Whether conversions hold up the products.
   static constexpr int kPrefetchStreams = 2, kLongTileKeyBytes = 128;
 };
