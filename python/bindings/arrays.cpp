@@ -16,8 +16,7 @@ Array array_or(nb::object (*from_list)(const char*, nb::handle), const char* nam
 Array::Array(nb::handle array, Framework framework, const Memory& memory)
     : object_(nb::borrow(array)), framework_(framework), memory_(memory) {}
 
-Array Array::input(const char* name, nb::handle array) {
-  if (array.is_none()) return {};
+Array Array::given(const char* name, nb::handle array) {
   const std::optional<Framework> framework = framework_of(array);
   if (!framework) {
     fail<TypeError>("{} is of type {}, but must be a NumPy array or a torch tensor", name,
@@ -60,6 +59,16 @@ Array Array::empty(Framework framework, DType dtype, std::span<const int64_t> sh
   return {array, framework, memory_of_new(array, framework, dtype, shape, device)};
 }
 
+Array Array::empty_like(const Array& like, DType dtype, std::span<const int64_t> shape) {
+  const ConstView view = like.view();
+  const bool is_alike =
+      dtype == view.dtype && std::ranges::equal(shape, std::span(view.shape.data(), view.rank));
+  const nb::object array = is_alike ? allocate_like(like.object(), view) : nb::object();
+  if (!array) return empty(like.framework(), dtype, shape, like.device());
+  return {array, like.framework(),
+          memory_of_new(array, like.framework(), dtype, shape, like.device())};
+}
+
 Results::Results(const Array& like, int64_t width, nb::handle given_out, nb::handle given_lse,
                  nb::handle out_dtype, bool wants_lse)
     : out(Array::output("out", given_out)), lse(Array::output("lse", given_lse)) {
@@ -69,14 +78,13 @@ Results::Results(const Array& like, int64_t width, nb::handle given_out, nb::han
 
   const DType dtype = out_dtype.is_none() ? model.dtype : to_dtype("out_dtype", out_dtype);
   if (!out) {
-    out = Array::empty(like.framework(), dtype, shape, like.device());
+    out = Array::empty_like(like, dtype, shape);
   } else if (!out_dtype.is_none() && out.view().dtype != dtype) {
     fail<TypeError>("out_dtype is {}, but must be left out or be the type of out, {}",
                     to_string(dtype), to_string(out.view().dtype));
   }
   if (!lse && wants_lse) {
-    lse = Array::empty(like.framework(), DType::kFloat32, shape.first(shape.size() - 1),
-                       like.device());
+    lse = Array::empty_like(like, DType::kFloat32, shape.first(shape.size() - 1));
   }
 }
 

@@ -20,7 +20,9 @@ class Array {
  public:
   Array() = default;
 
-  static Array input(const char* name, nb::handle array);
+  static Array input(const char* name, nb::handle array) {
+    return array.is_none() ? Array() : given(name, array);
+  }
   /// Refuses a read-only array, and tells PyTorch that a tensor changes.
   static Array output(const char* name, nb::handle array);
 
@@ -34,6 +36,8 @@ class Array {
   /// A new, uninitialised array.
   static Array empty(Framework framework, DType dtype, std::span<const int64_t> shape,
                      Device device = {});
+  /// The same, of the kind and on the device of `like`.
+  static Array empty_like(const Array& like, DType dtype, std::span<const int64_t> shape);
 
   explicit operator bool() const { return static_cast<bool>(memory_.view); }
   [[nodiscard]] ConstView view() const { return memory_.view; }
@@ -47,6 +51,7 @@ class Array {
   [[nodiscard]] Anchor anchor(const char* name) const { return {name, object_, framework_}; }
 
  private:
+  static Array given(const char* name, nb::handle array);
   Array(nb::handle array, Framework framework, const Memory& memory);
 
   nb::object object_ = nb::none();

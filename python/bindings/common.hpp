@@ -56,9 +56,24 @@ template <TypeName kName>
 nb::object attribute(nb::handle object) {
   return nb::getattr(object, interned<kName>());
 }
-template <TypeName kName>
+/// `kUse` tells apart methods of one name.
+template <TypeName kName, TypeName kUse = "">
 nb::object call_method(nb::handle object) {
-  return object.attr(interned<kName>())();
+  // The lookup costs as much as the call, so the first C method that is found is kept.
+  static nb::handle type;
+  static nb::handle method;
+  if (!type) {
+    nb::object found = nb::getattr(object.type(), interned<kName>(), nb::none());
+    if (Py_IS_TYPE(found.ptr(), &PyMethodDescr_Type)) {
+      method = found.release();
+      type = object.type().inc_ref();
+    }
+  }
+  PyObject* self = object.ptr();
+  if (!object.type().is(type)) return object.attr(interned<kName>())();
+  PyObject* result = PyObject_Vectorcall(method.ptr(), &self, 1, nullptr);
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
 }
 
 /// Any object, shown as `kName` in signatures and the stub. The function checks it itself, which

@@ -45,6 +45,7 @@ struct Library {
   std::array<nb::handle, kSpellings.size()> dtypes;
   nb::handle to_dlpack;                                // PyTorch only, like the next ones.
   decltype(ExchangeApi::describe) describe = nullptr;  // Null in older releases.
+  nb::handle empty_like;
   nb::handle cpu;
   nb::handle empty_keywords;
 };
@@ -76,6 +77,7 @@ const Library* torch() {
     if (!loaded || !nb::hasattr(loaded, "to_dlpack")) return nullptr;
     library.array_type = keep(loaded.attr("Tensor"));
     library.empty = keep(loaded.attr("empty"));
+    library.empty_like = keep(loaded.attr("empty_like"));
     library.to_dlpack = keep(loaded.attr("to_dlpack"));
     const nb::object table =
         nb::getattr(library.array_type, "__dlpack_c_exchange_api__", nb::none());
@@ -311,13 +313,23 @@ nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> s
   return numpy().empty(sizes, numpy().dtypes[index]);
 }
 
+nb::object allocate_like(nb::handle array, const ConstView& view) {
+  const Library* library = torch();
+  if (library == nullptr || !array.type().is(library->array_type)) return {};
+  int64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; stride *= view.shape[axis--]) {
+    if (view.strides[axis] != stride) return {};
+  }
+  return library->empty_like(array);
+}
+
 Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
                      std::span<const int64_t> shape, Device device) {
   // Under a dispatch mode, PyTorch may return a subclass with no memory of its own.
   if (framework != Framework::kTorch || !array.type().is(torch()->array_type)) {
     return memory_of("the result", array, framework);
   }
-  View view(PyLong_AsVoidPtr(call_method<"data_ptr">(array).ptr()), dtype, {});
+  View view(PyLong_AsVoidPtr(call_method<"data_ptr", "of a tensor">(array).ptr()), dtype, {});
   if (view.data == nullptr) return memory_of("the result", array, framework);
   view.device = device;
   view.rank = static_cast<int>(shape.size());

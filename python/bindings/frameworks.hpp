@@ -32,7 +32,10 @@ Memory memory_of(const char* name, nb::handle array, Framework framework);
 nb::object allocate(Framework framework, DType dtype, std::span<const int64_t> shape,
                     Device device = {});
 
-/// `memory_of` for what `allocate` has just returned, which needs few of its checks.
+/// The same, sooner, with the type and shape of a plain row-major tensor. Null for any other array.
+nb::object allocate_like(nb::handle array, const ConstView& view);
+
+/// `memory_of` for what either has just returned, which needs few of its checks.
 Memory memory_of_new(nb::handle array, Framework framework, DType dtype,
                      std::span<const int64_t> shape, Device device);
 

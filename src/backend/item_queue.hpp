@@ -96,7 +96,7 @@ class ItemQueue {
 template <class Task>
 void run_items(const Work& work, int workers, const Task& task) {
   QueueHeads heads(work);
-  run_tasks(workers, workers, [&](int64_t /*index*/, int worker) {
+  run_on_workers(workers, [&work, &heads, &task, workers](int worker) {
     ItemQueue queue(work, heads, worker, workers);
     while (const WorkItem* item = queue.take()) task(*item, queue, worker);
   });

@@ -95,8 +95,8 @@ struct Work {
   std::vector<Span> spans;
   std::vector<Token> tokens;
   std::vector<WorkItem> items;  ///< The costliest first.
-  /// Queue 0 has the items that arithmetic bounds. Each other has those that read one part of the
-  /// cache's memory. These are their first items, or -1.
+  /// Queue 0 has the items that arithmetic bounds. Each other has one share of those that memory
+  /// bounds. These are their first items, or -1.
   std::array<int32_t, kMaxQueues> queues{};
   int num_queues = 0;
   std::vector<SplitToken> split_tokens;

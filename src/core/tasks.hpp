@@ -24,23 +24,26 @@ void start_threads();
 /// them in its affinity mask, which new processes inherit.
 std::vector<int> bound_cpus();
 
+/// Calls body(worker) for each of `count` workers, with IEEE arithmetic. Allocates nothing.
+template <class Body>
+void run_on_workers(int count, const Body& body) {
+  const auto run = [body](int worker) {
+    const DefaultFloatMode mode;
+    body(worker);
+  };
+  count <= 1 ? run(0) : run_workers(count, std::cref(run));
+}
+
 /// Calls task(index, worker) for each index below `count`, on up to `max_workers` threads.
 /// Workers take indices in order from one queue, so any number of them finishes the job, and no
 /// two calls with the same `worker` run at once. `task` must not throw. Allocates nothing.
 template <class Task>
 void run_tasks(int64_t count, int max_workers, const Task& task) {
   const auto workers = static_cast<int>(std::min<int64_t>(count, max_workers));
-  if (workers <= 1) {
-    const DefaultFloatMode mode;
-    for (int64_t index = 0; index < count; ++index) task(index, 0);
-    return;
-  }
   std::atomic<int64_t> next = 0;
-  const auto drain = [&](int worker) {
-    const DefaultFloatMode mode;
+  run_on_workers(workers, [&](int worker) {
     for (int64_t index = next++; index < count; index = next++) task(index, worker);
-  };
-  run_workers(workers, std::cref(drain));
+  });
 }
 
 /// Calls task(begin, end) on ranges that cover [0, count), for work that moves memory.

@@ -74,16 +74,19 @@ void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
   link_queues(batch, num_threads);
 }
 
+/// On a machine that may have several NUMA nodes, a reading item joins the queue of its pages. On a
+/// smaller one they are dealt out, so that a thread finds some in its cache from the last step.
 void Schedule::link_queues(const CheckedBatch& batch, int num_threads) {
-  constexpr int kThreadsPerPart = 16;  // About the fewest cores that a NUMA node has.
-  const int num_parts = std::clamp(num_threads / kThreadsPerPart, 1, kMaxQueues - 1);
+  constexpr int kThreadsPerNode = 16;  // About the fewest cores that one has.
+  const bool is_by_page = num_threads >= 2 * kThreadsPerNode;
+  const int num_parts =
+      std::min(is_by_page ? num_threads / kThreadsPerNode : num_threads, kMaxQueues - 1);
   const auto queue_of = [&](const WorkItem& item) -> int64_t {
     const Span& span = spans[item.span];
     if (span.num_tokens * group_ > kRowsPerRead) return 0;
+    if (!is_by_page) return 1 + (&item - items.data()) % num_parts;
     const Request& request = batch.requests[span.request];
-    if (num_parts == 1 || has_lists_ || item.keys.empty() ||
-        item.keys.lo >= request.keys.num_cached())
-      return 1;
+    if (has_lists_ || item.keys.empty() || item.keys.lo >= request.keys.num_cached()) return 1;
     const int64_t column = request.first_page + (request.offset + item.keys.lo) / page_size_;
     return 1 + int64_t{batch.pages[column]} * num_parts / num_pages_;
   };

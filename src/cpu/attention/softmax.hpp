@@ -54,9 +54,24 @@ class Softmax {
   SPLITFUSE_INLINE void start(Block& block, KeyRange keys, const float* scores, float* weights) {
     raise_maxima<S, kBatch>(block, scores + keys.lo * S::kWidth, scores + keys.hi * S::kWidth,
                             reference_);
-    left_ = keys;
-    scores_ = scores;
-    target_ = weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
+    aim(keys, scores, weights);
+  }
+
+  /// For few keys, where finding the maxima would be half of the work. They stay as they are until
+  /// a weight would be over 16.
+  SPLITFUSE_INLINE void start_lazily(Block& block, KeyRange keys, const float* scores,
+                                     float* weights) {
+    static_assert(kVectors == 1);
+    Floats largest = block.max[0];
+    for (int key = keys.lo; key < keys.hi; key += kBatchKeys) {
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kBatch; ++index)
+        largest = max(load(scores + key * S::kWidth + index * kLanes), largest);
+    }
+    if (!all_below(largest - block.max[0], 4)) return start(block, keys, scores, weights);
+    reference_[0] = block.max[0];
+    block.decay[0] = splat(1.0F);
+    aim(keys, scores, weights);
   }
 
   [[nodiscard]] bool is_done() const { return left_.empty(); }
@@ -101,6 +116,12 @@ class Softmax {
   }
 
  private:
+  SPLITFUSE_INLINE void aim(KeyRange keys, const float* scores, float* weights) {
+    left_ = keys;
+    scores_ = scores;
+    target_ = weights + keys.lo * S::kWidth / (Pairs ? 2 : 1);
+  }
+
   Floats reference_[kVectors] = {};
   Floats sum_[kVectors] = {};
   KeyRange left_;

@@ -65,7 +65,7 @@ class PipelinedKernel : public StreamingKernel {
     for (bool is_last = false; !is_last;) {
       is_last = next == now;
       Block& block = blocks[now->head - keys.head];
-      stages.weigh(block, nullptr, {0, now->size}, work_);
+      stages.weigh(work, block, now->size);
       const Slice* later = slices.next();
       if (!is_last) score(next, later);
       stages.add(work, block, {now->values, next->values, now->size}, 0);
@@ -81,7 +81,7 @@ class PipelinedKernel : public StreamingKernel {
 
   struct Stages {
     void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
-    void (*weigh)(Block& block, const float* value_scales, KeyRange keys, const Workspace& work);
+    void (*weigh)(const SliceWork& work, Block& block, int count);
     void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows, int64_t channel);
   };
 
@@ -107,7 +107,7 @@ class PipelinedKernel : public StreamingKernel {
   template <int Rows>
   [[nodiscard]] SPLITFUSE_INLINE Stages stages_of() const {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
-    Stages stages{nullptr, softmax<S, false, Slice::kKeyStep>, nullptr};
+    Stages stages{nullptr, weigh_slice<S>, nullptr};
     with_slice_decoder(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
       if constexpr (Rows > 4 && std::is_same_v<Decode, Decoder<float>>) {
         stages.score = score_slice_by_quads<S>;

@@ -7,6 +7,8 @@
 #include <bit>
 #include <type_traits>
 
+#include "cpu/attention/slices.hpp"
+#include "cpu/attention/softmax.hpp"
 #include "cpu/kernels/streaming_scores.hpp"
 #include "cpu/kernels/streaming_values.hpp"
 
@@ -25,7 +27,7 @@ struct SliceWork {
   int64_t value_dim;
   float factor;  ///< Of the scores.
   float* scores;
-  const float* weights;
+  float* weights;
 };
 
 template <class Decode>
@@ -33,8 +35,8 @@ inline constexpr int kChannelBytes = std::is_same_v<Decode, Decoder<float>> ? 4 
 template <class Decode>
 inline constexpr int kVectorsPerLine = kCacheLine / (kLanes * kChannelBytes<Decode>);
 
-/// Adds `Vectors` vectors of channels, at most a line, to sums[key][row].
-template <class S, int Vectors, class Decode, int Keys, int Rows>
+/// Adds `Vectors` vectors of channels, at most a line, to sums[key][row]. The first sets them.
+template <class S, int Vectors, bool IsFirst, class Decode, int Keys, int Rows>
 SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const (&keys)[Keys],
                                     const std::byte* const (&later)[Keys], int64_t channel,
                                     Floats (&sums)[Keys][Rows]) {
@@ -49,7 +51,9 @@ SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const
     for (int row = 0; row < Rows; ++row) {
       const Floats q = load(queries + channel * S::kWidth + (vector * S::kWidth + row) * kLanes);
       SPLITFUSE_UNROLL
-      for (int key = 0; key < Keys; ++key) sums[key][row] = add_product(q, k[key], sums[key][row]);
+      for (int key = 0; key < Keys; ++key)
+        sums[key][row] =
+            IsFirst && vector == 0 ? q * k[key] : add_product(q, k[key], sums[key][row]);
     }
   }
 }
@@ -66,23 +70,40 @@ SPLITFUSE_INLINE void multiply_keys(const float* queries, int64_t dim, const std
     keys[key] = now[key];
     later[key] = next[key];
   }
-  Floats sums[Keys][Rows] = {};
-  int64_t channel = 0;
-  do {
-    multiply_line<S, kPerLine, Decode>(queries, keys, later, channel, sums);
-  } while ((channel += kPerLine * kLanes) <= dim - kPerLine * kLanes);
+  Floats sums[Keys][Rows];
+  multiply_line<S, kPerLine, true, Decode>(queries, keys, later, 0, sums);
+  int64_t channel = kPerLine * kLanes;
+  for (; channel + kPerLine * kLanes <= dim; channel += kPerLine * kLanes)
+    multiply_line<S, kPerLine, false, Decode>(queries, keys, later, channel, sums);
   settle(sums);
   if constexpr (kVectorsPerRead<Decode> < kPerLine) {
-    if (channel != dim) multiply_line<S, 1, Decode>(queries, keys, later, channel, sums);
+    if (channel != dim) multiply_line<S, 1, false, Decode>(queries, keys, later, channel, sums);
   }
   SPLITFUSE_UNROLL
-  for (int first = 0; first < Keys * S::kWidth; first += 4) {
-    const auto sum = [&](int index) {
-      return sums[index / S::kWidth][std::min(index % S::kWidth, Rows - 1)];
-    };
+  for (int first = 0; first < Keys * Rows; first += 4) {
+    const auto sum = [&](int index) { return sums[index / Rows % Keys][index % Rows]; };
     Floats four[] = {sum(first), sum(first + 1), sum(first + 2), sum(first + 3)};
     folded[first / 4] = sum_each(four);
   }
+}
+
+/// Finishes the fold of the four vectors from `First` on, or as many as there are.
+template <int First, int Count>
+SPLITFUSE_INLINE Floats fold_quads(const Floats (&folded)[Count]) {
+  const auto at = [&](int index) { return folded[std::min(First + index, Count - 1)]; };
+  const Floats low = add_neighbours<4, kLanes>(at(0), at(1), LaneIndices{});
+  const Floats high =
+      First + 2 < Count ? add_neighbours<4, kLanes>(at(2), at(3), LaneIndices{}) : low;
+  return add_neighbours<4, kLanes>(low, high, LaneIndices{});
+}
+
+/// From [key][Rows] in two vectors, to one of the vectors of [key][Width].
+template <int Width, int Rows, int Vector, int... Lane>
+SPLITFUSE_INLINE Floats pad_rows(Floats first, Floats second,
+                                 std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(
+      first, second,
+      ((Vector * kLanes + Lane) / Width * Rows + std::min(Lane % Width, Rows - 1))...);
 }
 
 /// As `score_by_channels`, with its layout of the queries.
@@ -95,18 +116,17 @@ template <class S, int Rows, class Decode>
   const float factor = work.factor;
   float* scores = work.scores;
   const auto [now, later, count] = rows;
-  for (int64_t first = 0; first < count; first += kStep) {
-    Floats folded[kStep * S::kWidth / 4];
+  for (int64_t first = 0; first < count; first += kStep, scores += kStep * S::kWidth) {
+    Floats folded[(kStep * Rows + 3) / 4];
     SPLITFUSE_UNROLL
     for (int key = 0; key < kStep; key += kKeys)
       multiply_keys<S, Rows, kKeys, Decode>(queries, dim, now + first + key, later + first + key,
-                                            folded + key * S::kWidth / 4);
-    SPLITFUSE_UNROLL
-    for (int at = 0; at < kStep * S::kWidth / 4; at += 4, scores += kLanes) {
-      const Floats low = add_neighbours<4, kLanes>(folded[at], folded[at + 1], LaneIndices{});
-      const Floats high = add_neighbours<4, kLanes>(folded[at + 2], folded[at + 3], LaneIndices{});
-      store(scores, add_neighbours<4, kLanes>(low, high, LaneIndices{}) * factor);
-    }
+                                            folded + key * Rows / 4);
+    const Floats low = fold_quads<0>(folded) * factor;
+    const Floats high = kStep > S::kKeysPerVector ? fold_quads<4>(folded) * factor : low;
+    store(scores, pad_rows<S::kWidth, Rows, 0>(low, high, LaneIndices{}));
+    if constexpr (kStep > S::kKeysPerVector)
+      store(scores + kLanes, pad_rows<S::kWidth, Rows, 1>(low, high, LaneIndices{}));
   }
 }
 
@@ -130,6 +150,13 @@ template <class S>
     } while ((channel += kLanes) != dim);
     write_quads<S, S::kWidth / kQuads>(sums, first, writer);
   }
+}
+
+template <class S>
+[[gnu::noinline]] void weigh_slice(const SliceWork& work, Block& block, int count) {
+  Softmax<S, false, Slice::kKeyStep> softmax;
+  softmax.start_lazily(block, {0, count}, work.scores, work.weights);
+  softmax.template finish<false>(block, nullptr);
 }
 
 /// Five or six rows have no registers to spare.

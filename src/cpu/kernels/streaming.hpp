@@ -29,13 +29,13 @@ class StreamingKernel {
 
   /// The matrix kernel needs rows enough to repay its packing, and to outweigh their padding to
   /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner. Where keys are
-  /// converted in passing, it pays later.
+  /// converted in passing, it pays later, except for small heads.
   static bool serves(const Call& call, const Span& span) {
     const int64_t num_rows = call.rows_of(span);
     if (call.value_dim % kLanes != 0) return false;
     if (Target::kPacksEarly) return num_rows <= kLanes + kLanes / 2;
-    if (reads_in_place(call)) return num_rows <= 256;
-    return num_rows < 4 * kLanes || round_up(num_rows, kLanes) - num_rows > num_rows / 16;
+    const bool pads_much = round_up(num_rows, kLanes) - num_rows > num_rows / 16;
+    return num_rows < (reads_in_place(call) && call.head_dim > 80 ? 14 : 4) * kLanes || pads_much;
   }
   static int64_t scratch_words(const Workspace& work) { return kMaxTileKeys * work.key_words; }
 

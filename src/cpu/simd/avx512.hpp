@@ -108,6 +108,11 @@ SPLITFUSE_INLINE void store_first(void* target, Floats value, int64_t num_bytes)
   _mm512_mask_storeu_epi8(target, first_bytes(num_bytes), as<__m512i>(value));
 }
 
+/// False if any is NaN.
+SPLITFUSE_INLINE bool all_below(Floats x, float limit) {
+  return _mm512_cmp_ps_mask(x, splat(limit), _CMP_NLT_UQ) == 0;
+}
+
 SPLITFUSE_INLINE Floats fraction(Floats x) {
   return _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
 }

@@ -47,6 +47,8 @@ Floats pair_int16(Floats first, Floats second);
 Floats sqrt(Floats x);
 // With 16 accumulators too, as in avx512.hpp:
 Bits zip_int16(const void* first, const void* second);
+// With `kPipelines`, as in avx512.hpp:
+bool all_below(Floats x, float limit);
 // With `kByteDot`, as in avx512_vnni.hpp:
 Ints dot_bytes(Floats a, Floats b, Ints sum);
 Floats look_up_int8(Bits table, Bits indices);
