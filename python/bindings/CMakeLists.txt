@@ -11,6 +11,9 @@ splitfuse_compile_per_target(probes ${PROJECT_SOURCE_DIR}/benchmarks/probes/loop
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   ${sources} ${probes} ${PROJECT_SOURCE_DIR}/benchmarks/probes/measure.cpp)
 target_link_libraries(_core PRIVATE splitfuse_static)
+# Calls within the module are direct, and those into Python skip the PLT.
+target_link_options(_core PRIVATE LINKER:-Bsymbolic-functions)
+target_compile_options(_core PRIVATE -fno-plt)
 # For the table of options, pickling, the exit log and the probes, which are not public.
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/benchmarks)
 install(TARGETS _core LIBRARY DESTINATION splitfuse COMPONENT python EXCLUDE_FROM_ALL)

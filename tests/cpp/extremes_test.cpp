@@ -77,7 +77,7 @@ void expect_small_terms_kept(int64_t num_keys, int64_t num_tokens, int64_t num_h
   const Result expected = attend(Tensor(q), Tensor(k), Tensor(v));
 
   // Many tokens and KV heads leave the keys uncut. They repeat the same numbers.
-  const int64_t kv_heads = num_tokens == 1 ? 1 : 512 * 32 / (num_tokens * num_heads) / 2 + 1;
+  const int64_t kv_heads = num_tokens == 1 ? 1 : 256 / ((num_tokens * num_heads + 31) / 32) + 1;
   const auto repeated = [&](const Array& rows) {
     return ConstView(rows.data, kFloat32, {num_keys, kv_heads, kDim}, {kDim, 0, 1});
   };
@@ -94,6 +94,10 @@ void expect_small_terms_kept(int64_t num_keys, int64_t num_tokens, int64_t num_h
 }
 
 TEST(LongRequest, KeepsItsSmallTermsInOneWorkItem) { expect_small_terms_kept(1 << 17, 64, 4, 22); }
+
+TEST(LongRequest, KeepsItsSmallTermsInOneWorkItemOfFewRows) {
+  expect_small_terms_kept(1 << 17, 2, 2, 22);
+}
 
 TEST(LongRequest, KeepsItsSmallTermsAtAMillionKeys) {
   for (const double score : {22.0, 23.6}) expect_small_terms_kept(1 << 20, 1, 4, score);

@@ -103,6 +103,18 @@ TEST(Memory, AThousandStepsWithinCapacityAllocateNothing) {
   EXPECT_EQ(count_allocations(kFloat32, {.share_prefixes = true}, false), 0);
 }
 
+TEST(Memory, OnlyASmallCallOfAttentionLeavesItsMemoryToTheNext) {
+  const auto allocations_of_third = [](const Ramp& ramp) {
+    ramp.attend();
+    ramp.attend();
+    const int64_t before = allocations().count;
+    ramp.attend();
+    return allocations().count - before;
+  };
+  EXPECT_EQ(allocations_of_third(Ramp({1}, {100})), 0);
+  EXPECT_GT(allocations_of_third(Ramp({300}, {300})), 0);
+}
+
 TEST(Memory, AShortShardedRequestCostsLittleWhateverTheLongestMayBe) {
   const ScopedThreads threads(2);
   const KVCache cache(1, 16, 1, 64, kBFloat16);

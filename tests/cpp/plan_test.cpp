@@ -167,6 +167,19 @@ TEST(Plan, ServesLayersOfAnyTypeAndLayoutOnAnyThreadsAndInstructionSet) {
   }
 }
 
+TEST(Attention, NoCallLeavesItsOptionsToTheNext) {
+  const Ramp ramp({2}, {20});
+  for (int round = 0; round < 2; ++round) {
+    ramp.attend({.window = 4});
+    EXPECT_TRUE(ramp.saw({{16.5, 4}, {17.5, 4}}));
+    ramp.attend({.causal = false});
+    EXPECT_TRUE(ramp.saw({{9.5, 20}, {9.5, 20}}));
+    ramp.attend();
+    EXPECT_TRUE(ramp.saw({{9, 19}, {9.5, 20}}));
+    EXPECT_TRUE(refuses([&] { ramp.attend({.max_tokens = 1}); }, {"max_tokens"}));
+  }
+}
+
 std::vector<int64_t> work_costs(const std::vector<int64_t>& q_lens, int64_t kv_len,
                                 int64_t num_kv_heads, const PlanOptions& options = {}) {
   const int64_t requests = std::ssize(q_lens);
@@ -192,6 +205,19 @@ TEST(Plan, OneLongRequestKeeps64ThreadsEvenlyBusy) {
     EXPECT_GE(utilisation(work_costs({4096}, 4096, num_kv_heads)), 0.9) << num_kv_heads;
     EXPECT_GE(utilisation(work_costs({4096}, 32768, num_kv_heads)), 0.9) << num_kv_heads;
   }
+}
+
+TEST(Plan, ASmallRequestIsOneItemUnlessThreadsWouldBeIdle) {
+  const auto count_items = [](int num_threads) {
+    const ScopedThreads threads(num_threads);
+    const Array table = consecutive({4, 64});
+    return Plan({indices({1, 1, 1, 1}), indices({1024, 1024, 1024, 1024}), table},
+                CacheGeometry{256, 16, 2, 64, 64}, 2)
+        .work_costs()
+        .size();
+  };
+  EXPECT_EQ(count_items(2), 4);
+  EXPECT_EQ(count_items(16), 16);
 }
 
 TEST(Plan, WindowsAndSharedPrefixesSaveWork) {

@@ -12,8 +12,15 @@ namespace {
 using Rows = std::vector<std::vector<uint64_t>>;
 
 /// Whether caches are plain arrays or of any format, or either with an option that changes the
-/// work.
-enum class Drawn : uint8_t { kPlainArrays, kAnyFormat, kSelectedKeys, kInt8Products, kSkippedKeys };
+/// work. Plain decodes have a kernel of their own, which a free draw seldom reaches.
+enum class Drawn : uint8_t {
+  kPlainArrays,
+  kPlainDecodes,
+  kAnyFormat,
+  kSelectedKeys,
+  kInt8Products,
+  kSkippedKeys
+};
 
 /// What docs/sparse.md states for every row, on normal numbers.
 constexpr double kApproximationBound = 0.05;
@@ -25,6 +32,7 @@ class Property : public ::testing::TestWithParam<Drawn> {
         GetParam() > Drawn::kAnyFormat ? random.one_in(4) : GetParam() == Drawn::kAnyFormat;
     Recipe recipe = draw_recipe(random, any_format ? budget / 3 : budget);
     if (any_format) draw_formats(recipe, Random(random.bits()));
+    if (GetParam() == Drawn::kPlainDecodes) draw_plain_decodes(recipe, Random(random.bits()));
     if (GetParam() == Drawn::kSelectedKeys) draw_selection(recipe, Random(random.bits()));
     if (GetParam() == Drawn::kInt8Products) draw_int8_products(recipe, Random(random.bits()));
     if (GetParam() == Drawn::kSkippedKeys) draw_skipping(recipe, Random(random.bits()));
@@ -48,14 +56,14 @@ class Property : public ::testing::TestWithParam<Drawn> {
 };
 
 std::string name_of(const ::testing::TestParamInfo<Drawn>& test) {
-  return std::array{"PlainArrays", "AnyFormat", "SelectedKeys", "Int8Products",
-                    "SkippedKeys"}[test.index];
+  return std::array{"PlainArrays",  "PlainDecodes", "AnyFormat",
+                    "SelectedKeys", "Int8Products", "SkippedKeys"}[test.index];
 }
 
 INSTANTIATE_TEST_SUITE_P(, Property,
-                         ::testing::Values(Drawn::kPlainArrays, Drawn::kAnyFormat,
-                                           Drawn::kSelectedKeys, Drawn::kInt8Products,
-                                           Drawn::kSkippedKeys),
+                         ::testing::Values(Drawn::kPlainArrays, Drawn::kPlainDecodes,
+                                           Drawn::kAnyFormat, Drawn::kSelectedKeys,
+                                           Drawn::kInt8Products, Drawn::kSkippedKeys),
                          name_of);
 
 TEST_P(Property, EveryOptionMeetsTheAccuracyPromise) {
@@ -143,7 +151,8 @@ TEST_P(Property, HiddenKeysChangeNoBitAndSeenOnesAreNotLost) {
   });
   if (scaled(120) >= 120 && std::getenv("SPLITFUSE_TEST_SEEDS") == nullptr &&
       GetParam() != Drawn::kSkippedKeys) {
-    EXPECT_GT(rows_of_both_kinds, 500 * std::ssize(tested_isas()));
+    const int64_t least = GetParam() == Drawn::kPlainDecodes ? 30 : 500;  // They have few rows.
+    EXPECT_GT(rows_of_both_kinds, least * std::ssize(tested_isas()));
   }
 }
 

@@ -54,6 +54,34 @@ TEST(Queues, WorkersOfEqualSpeedReadOnlyTheirOwnPartOfTheCache) {
   }
 }
 
+TEST(Queues, AFewWorkersEachHaveTheirOwnItemsInWhateverOrderTheyAsk) {
+  const detail::Schedule work = schedule_for(4, 1);
+  const auto items_of_last = [&](const std::vector<int>& order) {
+    detail::QueueHeads heads(work);
+    std::vector<const WorkItem*> items;
+    for (const int worker : order) {
+      ItemQueue queue(work, heads, worker, 4);
+      items = {queue.take(), queue.take(), queue.take()};
+    }
+    return items;
+  };
+  EXPECT_EQ(items_of_last({2}), items_of_last({3, 0, 1, 2}));
+}
+
+TEST(Queues, WhatIsPutBackComesNextAndOnlyToThatWorker) {
+  const detail::Schedule work = schedule_for(2, 1);
+  detail::QueueHeads heads(work);
+  ItemQueue queue(work, heads, 0, 2);
+  WorkItem rest = *queue.take();
+  rest.key_split = 77;
+  queue.put_back(rest);
+  ItemQueue other(work, heads, 1, 2);
+  while (const WorkItem* item = other.take()) EXPECT_NE(item->key_split, 77);
+  EXPECT_EQ(queue.take()->key_split, 77);
+  EXPECT_FALSE(queue.was_foreseen());
+  EXPECT_EQ(queue.take(), nullptr);
+}
+
 TEST(Queues, OneWorkerPrefillsWhileTheNextDecodes) {
   const detail::Schedule work = schedule_for(2, 300);
   detail::QueueHeads heads(work);

@@ -87,6 +87,7 @@ class Attention {
     }
   }
 
+  /// Takes the keys that all rows see out of the walk, and attends them a stretch at a time.
   void attend_plain_run(TileWalk& walk) {
     Region left = walk.take_cached(seen_by_all_.hi, Slice::kKeyStep);
     while (!left.keys.empty()) {

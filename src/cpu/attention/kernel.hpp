@@ -41,7 +41,7 @@ concept Kernel = requires(K kernel, const Call& call, const Span& span, const Wo
 };
 
 /// A kernel may also take the first cached keys of an item as one run, without tiles or rules. It
-/// must then serve only spans whose rows all see those keys plainly, with one block to a head. The
+/// must then serve only spans whose rules `are_plain`, with one block to a head. The
 /// blocks' sums are 0 before a run, which is a multiple of `Slice::kKeyStep` keys.
 template <class K>
 concept TakesPlainRuns = requires(K kernel, std::span<Block> blocks, const Region& keys) {

@@ -3,6 +3,7 @@
 // Everything between a scaled product and the softmax. A new attention variant goes here.
 
 #include <algorithm>
+#include <span>
 
 #include "backend/call.hpp"
 #include "batch/visibility.hpp"
@@ -25,6 +26,17 @@ class ScoreRules {
         first_draft_(request_.branches() && !call.spans[item.span].is_shared
                          ? list.count_below(request_.keys.count_below(request_.q_start))
                          : INT32_MAX) {}
+
+  /// Whether no rule below but the rows' ranges applies to the span, and those all start together.
+  /// A kernel may then take the keys that all rows see without asking the rules.
+  static bool are_plain(const Call& call, const Span& span) {
+    const std::span tokens(call.tokens + span.first_token, span.num_tokens);
+    return call.softcap == 0 && !call.alibi_slopes && !call.selected && !span.may_skip &&
+           !call.batch->requests[span.request].branches() &&
+           std::ranges::all_of(tokens, [&](const Token& token) {
+             return !token.needs_masks && token.visible.lo == span.keys.lo;
+           });
+  }
 
   /// Sets what the block sees of a tile. This is the one list of what may hide a key.
   SPLITFUSE_INLINE void classify(Block& block, const Region& tile) const {

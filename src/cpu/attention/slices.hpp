@@ -11,8 +11,10 @@ struct Slice {
   static constexpr int kKeyStep = 16;
   static constexpr int kMaxKeys = 64;
 
-  alignas(kCacheLine) const std::byte* keys[kMaxKeys];
-  const std::byte* values[kMaxKeys];
+  using Rows = const std::byte* [kMaxKeys];
+
+  alignas(kCacheLine) Rows keys;
+  Rows values;
   int32_t size;
   int32_t head;
 };

@@ -8,6 +8,14 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// Of one vector of the block's rows. Returns what to subtract from their scores.
+SPLITFUSE_INLINE Floats set_maxima(Block& block, int vector, Floats now) {
+  const Floats reference = now == -kInfinity ? Floats{} : now;  // -inf minus -inf would be NaN.
+  block.decay[vector] = exp2(block.max[vector] - reference);
+  block.max[vector] = now;
+  return reference;
+}
+
 /// Raises the block's maxima to cover a tile's scores, and gives what to subtract from them.
 template <class S, int Batch>
 SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float* end,
@@ -33,10 +41,7 @@ SPLITFUSE_INLINE void raise_maxima(Block& block, const float* begin, const float
   }
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < kVectors; ++vector) {
-    const Floats now = max_across<S::kWidth>(largest[vector]);
-    reference[vector] = now == -kInfinity ? Floats{} : now;  // -inf minus -inf would be NaN.
-    block.decay[vector] = exp2(block.max[vector] - reference[vector]);
-    block.max[vector] = now;
+    reference[vector] = set_maxima(block, vector, max_across<S::kWidth>(largest[vector]));
   }
 }
 
@@ -57,20 +62,24 @@ class Softmax {
     aim(keys, scores, weights);
   }
 
-  /// For few keys, where finding the maxima would be half of the work. They stay as they are until
-  /// a weight would be over 16.
+  /// For few keys, where finding the maxima would be half of the work. A row's stays as it is until
+  /// a weight would reach 16.
   SPLITFUSE_INLINE void start_lazily(Block& block, KeyRange keys, const float* scores,
                                      float* weights) {
     static_assert(kVectors == 1);
+    constexpr float kSlack = 4;
     Floats largest = block.max[0];
     for (int key = keys.lo; key < keys.hi; key += kBatchKeys) {
       SPLITFUSE_UNROLL
       for (int index = 0; index < kBatch; ++index)
         largest = max(load(scores + key * S::kWidth + index * kLanes), largest);
     }
-    if (!all_below(largest - block.max[0], 4)) return start(block, keys, scores, weights);
     reference_[0] = block.max[0];
     block.decay[0] = splat(1.0F);
+    if (!all_below(largest - block.max[0], kSlack)) {
+      const Floats now = max_across<S::kWidth>(largest);
+      reference_[0] = set_maxima(block, 0, now - block.max[0] < kSlack ? block.max[0] : now);
+    }
     aim(keys, scores, weights);
   }
 

@@ -42,7 +42,9 @@ struct UnzippingFloat8Table {
   static bool reads(const PagedRows& rows) {
     return Float8Table::reads(rows) && rows.dim % (4 * kLanes) == 0;
   }
-  static UnzippingFloat8Table of(const PagedRows& rows) { return {Float8Table::of(rows, 0).table}; }
+  static UnzippingFloat8Table of(const PagedRows& rows, int64_t head) {
+    return {Float8Table::of(rows, head).table};
+  }
 
   template <class = void>
   SPLITFUSE_INLINE Floats nth(const std::byte* row, int64_t channel, int index) const {

@@ -60,6 +60,8 @@ struct UnzippingDecoder {
   static bool reads(const PagedRows& rows) {
     return Decoder<BFloat16>::reads(rows) && rows.dim % (2 * kLanes) == 0;
   }
+  static UnzippingDecoder of(const PagedRows& /*rows*/, int64_t /*head*/) { return {}; }
+
   SPLITFUSE_INLINE static Floats nth(const std::byte* row, int64_t channel, int index) {
     const auto [even, odd] = unzip_words(load<Bits>(row + (channel + index / 2 * 2 * kLanes) * 2));
     return index % 2 == 0 ? even : odd;

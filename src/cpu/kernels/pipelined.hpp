@@ -4,16 +4,16 @@
 // their scores as they are, need no tiles. They go in slices so short that the next one fits the L1
 // cache too, and with so little between them that memory never waits:
 //
-//     softmax of slice i | scores of i + 1, fetching the keys of i + 2 | values of i, fetching i +
-//     1
+//     softmax(i) | scores(i + 1), fetching keys(i + 2) | values(i), fetching values(i + 1)
 //
-// On Ice Lake that is 1.2 to 1.3 times as fast. The few keys that are left go in tiles.
+// On Ice Lake that is 1.2 to 1.3 times as fast as tiles, which take the few keys that are left.
 
 #include <algorithm>
 #include <bit>
 #include <span>
 #include <utility>
 
+#include "cpu/attention/score_rules.hpp"
 #include "cpu/attention/slices.hpp"
 #include "cpu/kernels/pipelined_products.hpp"
 #include "cpu/kernels/streaming.hpp"
@@ -25,15 +25,7 @@ class PipelinedKernel : public StreamingKernel {
   static constexpr bool kIsAvailable = Target::kPipelines;
 
   static bool serves(const Call& call, const Span& span) {
-    const bool has_plain_scores = call.softcap == 0 && !call.alibi_slopes && !call.selected &&
-                                  !span.may_skip && !call.batch->requests[span.request].branches();
-    const auto sees_first_key = [&](const Token& token) {
-      return !token.needs_masks && token.visible.lo == span.keys.lo;
-    };
-    return call.rows_of(span) <= kMaxRows && has_plain_scores && reads(call.cache.keys) &&
-           reads(call.cache.values) && !call.cache.rope &&
-           std::all_of(call.tokens + span.first_token,
-                       call.tokens + span.first_token + span.num_tokens, sees_first_key);
+    return reads(call, call.rows_of(span)) && ScoreRules::are_plain(call, span);
   }
 
   PipelinedKernel(const Call& call, const Workspace& work, int64_t num_rows)
@@ -51,12 +43,22 @@ class PipelinedKernel : public StreamingKernel {
 
   [[gnu::noinline, gnu::flatten]] void attend_plain(std::span<Block> blocks,
                                                     const Region& keys) const {
-    const SliceWork work{call_.head_dim, call_.value_dim, call_.scale * kLog2E, work_.scores,
-                         work_.weights};
+    SliceWork work{call_.cache.keys, call_.cache.values, 0, work_.scores, work_.weights};
     const Stages stages = stages_for(blocks[0].num_rows);
+    // Even the shortest slices of wide rows crowd the L1 cache, so those fetch half as far ahead.
+    const bool is_wide = Slice::kKeyStep * call_.cache.bytes_per_key() > kMostSliceBytes;
+    const std::byte* halfway[Slice::kKeyStep];
+    const auto rows_of = [&](const Slice::Rows& now, const Slice::Rows& later,
+                             int count) -> SliceRows {
+      if (!is_wide) return {now, later, count};
+      store(halfway, load<Addresses>(now + kAddresses));
+      store(halfway + kAddresses, load<Addresses>(later));
+      return {now, halfway, count};
+    };
     const auto score = [&](const Slice* slice, const Slice* later) {
+      work.factor = call_.scale * kLog2E * scale_of(call_.cache.key_scale, slice->head);
       stages.score(work, slice_queries(blocks[slice->head - keys.head]),
-                   {slice->keys, later->keys, slice->size});
+                   rows_of(slice->keys, later->keys, slice->size));
     };
     Slices slices(keys, static_cast<int>(blocks.size()), slice_keys());
     const Slice* now = slices.next();
@@ -68,16 +70,17 @@ class PipelinedKernel : public StreamingKernel {
       stages.weigh(work, block, now->size);
       const Slice* later = slices.next();
       if (!is_last) score(next, later);
-      stages.add(work, block, {now->values, next->values, now->size}, 0);
+      stages.add(work, block, rows_of(now->values, next->values, now->size), 0);
       now = std::exchange(next, later);
     }
-    if (!may_unzip(call_.cache.values)) return;
-    for (const Block& block : blocks) zip_outputs(block);
+    for (const Block& block : blocks) finish_outputs(block);
   }
 
  private:
   /// With more, arithmetic is the limit, and long tiles store the sums less often.
   static constexpr int kMaxRows = 8;
+  static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
+  static constexpr int64_t kMostSliceBytes = 12 << 10;
 
   struct Stages {
     void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
@@ -85,15 +88,28 @@ class PipelinedKernel : public StreamingKernel {
     void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows, int64_t channel);
   };
 
-  static bool reads(const PagedRows& rows) {
-    return rows.dim % kLanes == 0 && rows.row_bytes >= kCacheLine &&
-           (Decoder<BFloat16>::reads(rows) || Decoder<Float16>::reads(rows) ||
-            Decoder<float>::reads(rows));
+  static bool reads(const Call& call, int64_t num_rows) {
+    const auto reads_part = [&](const PagedRows& rows) {
+      if (UnzippingFloat8Table::reads(rows))
+        return num_rows <= kMaxFloat8Rows && may_unzip_keys(call);
+      return num_rows <= kMaxRows && rows.dim % kLanes == 0 && rows.row_bytes >= kCacheLine &&
+             (Decoder<BFloat16>::reads(rows) || Decoder<Float16>::reads(rows) ||
+              Decoder<float>::reads(rows));
+    };
+    return !call.cache.rope && reads_part(call.cache.keys) && reads_part(call.cache.values);
   }
 
-  template <class Use>
+  /// Of these formats only fp8 has scales, and then one for a whole head.
+  static float scale_of(const PagedRows& scales, int head) {
+    return scales ? load<float>(scales.at(0, head, 0)) : 1;
+  }
+
+  template <int Rows, class Use>
   SPLITFUSE_INLINE static void with_slice_decoder(const PagedRows& rows, bool unzips,
                                                   const Use& use) {
+    if constexpr (Target::kByteTables && Rows <= kMaxFloat8Rows) {
+      if (is_float8(rows)) return use(UnzippingFloat8Table());
+    }
     unzips ? use(UnzippingDecoder()) : with_float_decoder(rows.format->element, use);
   }
 
@@ -108,14 +124,14 @@ class PipelinedKernel : public StreamingKernel {
   [[nodiscard]] SPLITFUSE_INLINE Stages stages_of() const {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
     Stages stages{nullptr, weigh_slice<S>, nullptr};
-    with_slice_decoder(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
+    with_slice_decoder<Rows>(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
       if constexpr (Rows > 4 && std::is_same_v<Decode, Decoder<float>>) {
         stages.score = score_slice_by_quads<S>;
       } else {
         stages.score = score_slice<S, Rows, Decode>;
       }
     });
-    with_slice_decoder(
+    with_slice_decoder<Rows>(
         call_.cache.values, may_unzip(call_.cache.values),
         [&]<class Decode>(Decode /*decode*/) { stages.add = add_slice<Rows, Decode>; });
     return stages;
@@ -130,20 +146,27 @@ class PipelinedKernel : public StreamingKernel {
   }
 
   [[nodiscard]] int slice_keys() const {
-    constexpr int64_t kMostBytes = 12 << 10;
     int keys = Slice::kMaxKeys;
-    while (keys > Slice::kKeyStep && keys * call_.cache.bytes_per_key() > kMostBytes) keys /= 2;
+    while (keys > Slice::kKeyStep && keys * call_.cache.bytes_per_key() > kMostSliceBytes)
+      keys /= 2;
     return keys;
   }
 
-  void zip_outputs(const Block& block) const {
-    for (int at = 0; at < block.num_rows * call_.value_dim; at += 2 * kLanes) {
-      Floats even = load(block.outputs + at);
-      Floats odd = load(block.outputs + at + kLanes);
-      zip(even, odd, LaneIndices{});
-      store(block.outputs + at, even);
-      store(block.outputs + at + kLanes, odd);
+  /// Puts the channels in order, and applies the head's scale.
+  void finish_outputs(const Block& block) const {
+    float* const end = block.outputs + block.num_rows * call_.value_dim;
+    if (may_unzip(call_.cache.values)) {
+      for (float* at = block.outputs; at < end; at += 2 * kLanes) {
+        Floats even = load(at);
+        Floats odd = load(at + kLanes);
+        zip(even, odd, LaneIndices{});
+        store(at, even);
+        store(at + kLanes, odd);
+      }
     }
+    if (!call_.cache.value_scale) return;
+    const float scale = scale_of(call_.cache.value_scale, block.head);
+    for (float* at = block.outputs; at < end; at += kLanes) store(at, load(at) * scale);
   }
 };
 

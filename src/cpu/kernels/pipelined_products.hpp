@@ -23,21 +23,24 @@ struct SliceRows {
 
 /// What the products of all slices have in common.
 struct SliceWork {
-  int64_t head_dim;
-  int64_t value_dim;
+  const PagedRows& keys;
+  const PagedRows& values;
   float factor;  ///< Of the scores.
   float* scores;
   float* weights;
 };
 
 template <class Decode>
-inline constexpr int kChannelBytes = std::is_same_v<Decode, Decoder<float>> ? 4 : 2;
+inline constexpr int kChannelBytes = std::is_same_v<Decode, Decoder<float>>         ? 4
+                                     : std::is_same_v<Decode, UnzippingFloat8Table> ? 1
+                                                                                    : 2;
 template <class Decode>
 inline constexpr int kVectorsPerLine = kCacheLine / (kLanes * kChannelBytes<Decode>);
 
 /// Adds `Vectors` vectors of channels, at most a line, to sums[key][row]. The first sets them.
 template <class S, int Vectors, bool IsFirst, class Decode, int Keys, int Rows>
-SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const (&keys)[Keys],
+SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
+                                    const std::byte* const (&keys)[Keys],
                                     const std::byte* const (&later)[Keys], int64_t channel,
                                     Floats (&sums)[Keys][Rows]) {
   SPLITFUSE_UNROLL
@@ -46,7 +49,7 @@ SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const
   for (int vector = 0; vector < Vectors; ++vector) {
     Floats k[Keys];
     SPLITFUSE_UNROLL
-    for (int key = 0; key < Keys; ++key) k[key] = decode_nth(Decode(), keys[key], channel, vector);
+    for (int key = 0; key < Keys; ++key) k[key] = decode_nth(decode, keys[key], channel, vector);
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats q = load(queries + channel * S::kWidth + (vector * S::kWidth + row) * kLanes);
@@ -60,8 +63,9 @@ SPLITFUSE_INLINE void multiply_line(const float* queries, const std::byte* const
 
 /// Multiplies a few keys, and folds each four of their [key][row] sums within their quads of lanes.
 template <class S, int Rows, int Keys, class Decode>
-SPLITFUSE_INLINE void multiply_keys(const float* queries, int64_t dim, const std::byte* const* now,
-                                    const std::byte* const* next, Floats* folded) {
+SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries, int64_t dim,
+                                    const std::byte* const* now, const std::byte* const* next,
+                                    Floats* folded) {
   constexpr int kPerLine = kVectorsPerLine<Decode>;
   const std::byte* keys[Keys];
   const std::byte* later[Keys];
@@ -71,13 +75,13 @@ SPLITFUSE_INLINE void multiply_keys(const float* queries, int64_t dim, const std
     later[key] = next[key];
   }
   Floats sums[Keys][Rows];
-  multiply_line<S, kPerLine, true, Decode>(queries, keys, later, 0, sums);
+  multiply_line<S, kPerLine, true>(decode, queries, keys, later, 0, sums);
   int64_t channel = kPerLine * kLanes;
   for (; channel + kPerLine * kLanes <= dim; channel += kPerLine * kLanes)
-    multiply_line<S, kPerLine, false, Decode>(queries, keys, later, channel, sums);
+    multiply_line<S, kPerLine, false>(decode, queries, keys, later, channel, sums);
   settle(sums);
   if constexpr (kVectorsPerRead<Decode> < kPerLine) {
-    if (channel != dim) multiply_line<S, 1, false, Decode>(queries, keys, later, channel, sums);
+    if (channel != dim) multiply_line<S, 1, false>(decode, queries, keys, later, channel, sums);
   }
   SPLITFUSE_UNROLL
   for (int first = 0; first < Keys * Rows; first += 4) {
@@ -112,7 +116,8 @@ template <class S, int Rows, class Decode>
                                    const SliceRows& rows) {
   constexpr int kKeys = Rows <= 6 ? 4 : 2;  // For which there are registers.
   constexpr int kStep = std::max(kKeys, S::kKeysPerVector);
-  const int64_t dim = work.head_dim;
+  const auto decode = Decode::of(work.keys, 0);
+  const int64_t dim = work.keys.dim;
   const float factor = work.factor;
   float* scores = work.scores;
   const auto [now, later, count] = rows;
@@ -120,8 +125,8 @@ template <class S, int Rows, class Decode>
     Floats folded[(kStep * Rows + 3) / 4];
     SPLITFUSE_UNROLL
     for (int key = 0; key < kStep; key += kKeys)
-      multiply_keys<S, Rows, kKeys, Decode>(queries, dim, now + first + key, later + first + key,
-                                            folded + key * Rows / 4);
+      multiply_keys<S, Rows, kKeys>(decode, queries, dim, now + first + key, later + first + key,
+                                    folded + key * Rows / 4);
     const Floats low = fold_quads<0>(folded) * factor;
     const Floats high = kStep > S::kKeysPerVector ? fold_quads<4>(folded) * factor : low;
     store(scores, pad_rows<S::kWidth, Rows, 0>(low, high, LaneIndices{}));
@@ -134,7 +139,7 @@ template <class S, int Rows, class Decode>
 template <class S>
 [[gnu::noinline]] void score_slice_by_quads(const SliceWork& work, const float* queries,
                                             const SliceRows& rows) {
-  const int64_t dim = work.head_dim;
+  const int64_t dim = work.keys.dim;
   const ScoreWriter writer{work.scores, nullptr, work.factor};
   const auto [now, later, count] = rows;
   for (int64_t first = 0; first < count; first += kQuadKeys) {
@@ -170,7 +175,8 @@ template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
 [[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
                                  int64_t channel) {
   constexpr Passes kPasses = slice_passes_for(Rows);
-  const int64_t dim = work.value_dim;
+  const auto decode = Decode::of(work.values, 0);
+  const int64_t dim = work.values.dim;
   const auto [now, later, count] = rows;
   for (; kPasses.take((dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
     Floats sums[Rows][Vectors] = {};
@@ -183,7 +189,7 @@ template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
         for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
           __builtin_prefetch(later[first + key] +
                              (channel + vector * kLanes) * kChannelBytes<Decode>);
-        add_products<false>(Decode(), now + first + key, channel, weights, sums);
+        add_products<false>(decode, now + first + key, channel, weights, sums);
       }
     } while ((first += 4) != count);
     settle(sums);

@@ -46,8 +46,7 @@ class StreamingKernel {
         by_channels_(scores_by_channels(call, num_rows)),
         staggers_(num_rows <= 4),
         words_(call, may_pair && keys_in_pairs(call)),
-        unzips_keys_(may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
-                     may_unzip(call.new_kv.keys) && !call.converts_rows()),
+        unzips_keys_(may_unzip_keys(call)),
         tile_keys_(tile_keys_for(call.cache.keys.row_bytes, num_rows)) {}
 
   [[nodiscard]] int tile_keys() const { return tile_keys_; }
@@ -216,10 +215,15 @@ class StreamingKernel {
            (!paged || UnzippingDecoder::reads(paged) || UnzippingFloat8Table::reads(paged));
   }
 
+  static bool may_unzip_keys(const Call& call) {
+    return may_unzip(call.cache.keys) && may_unzip(call.sinks.keys) &&
+           may_unzip(call.new_kv.keys) && !call.converts_rows();
+  }
+
   template <class Use>
   SPLITFUSE_INLINE static void with_unzipping_decoder(const PagedRows& paged, const Use& use) {
     if constexpr (Target::kByteTables) {
-      if (is_float8(paged)) return use(std::false_type(), UnzippingFloat8Table::of(paged));
+      if (is_float8(paged)) return use(std::false_type(), UnzippingFloat8Table::of(paged, 0));
     }
     use(std::false_type(), UnzippingDecoder());
   }

@@ -4,7 +4,7 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// 2^x for x <= 0, exact at 0, and NaN for NaN. The relative error is under 2e-7, or under 9e-5
+/// 2^x for x up to 4, exact at 0, and NaN for NaN. The relative error is under 2e-7, or under 9e-5
 /// when `Coarse`, which is for results that are rounded to bfloat16. Each step is taken for all the
 /// vectors before the next: one after another, their long chains would clog the CPU's scheduler.
 template <bool Coarse, int Count>

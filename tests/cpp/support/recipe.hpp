@@ -83,6 +83,9 @@ Recipe draw_recipe(Random& random, int64_t budget);
 /// Moves a recipe to any pair of formats, with sizes that fit them.
 void draw_formats(Recipe& recipe, Random random);
 
+/// Moves a recipe to few rows that see most keys as they are, which may go in slices.
+void draw_plain_decodes(Recipe& recipe, Random random);
+
 /// Adds `selected`.
 void draw_selection(Recipe& recipe, Random random);
 
