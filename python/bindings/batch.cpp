@@ -59,12 +59,19 @@ Shown member(const PyBatch& batch) {
   return batch.*kMember;
 }
 
+ConstView view_of(const char* name, nb::handle array, CheckedTensor& checked) {
+  if (const std::optional<ConstView> same = checked.view_of(name, array)) return *same;
+  const ConstView view = Array::input(name, array).view();
+  checked.keep(array, view);
+  return view;
+}
+
 }  // namespace
 
 Batch PyBatch::view() const {
-  return {.q_lens = Array::input("q_lens", q_lens).view(),
-          .kv_lens = Array::input("kv_lens", kv_lens).view(),
-          .page_table = Array::input("page_table", page_table).view(),
+  return {.q_lens = view_of("q_lens", q_lens, checked[0]),
+          .kv_lens = view_of("kv_lens", kv_lens, checked[1]),
+          .page_table = view_of("page_table", page_table, checked[2]),
           .q_starts = Array::input("q_starts", q_starts).view(),
           .kv_offsets = Array::input("kv_offsets", kv_offsets).view(),
           .parents = Array::input("parents", parents).view(),

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "arrays.hpp"
 #include "splitfuse/batch.hpp"
 
@@ -15,6 +17,7 @@ struct PyBatch {
   nb::object kv_offsets = nb::none();
   nb::object parents = nb::none();
   Shard shard{};
+  mutable std::array<CheckedTensor, 3> checked{};  ///< The first three, which most batches have.
 
   /// The arrays as they are now. Needs the GIL, and is good for one call.
   [[nodiscard]] Batch view() const;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <string_view>
+#include <tuple>
 
 #include "core/arrays.hpp"
 #include "torch_modes.hpp"
@@ -197,7 +198,7 @@ void require_known_device(const char* name, nb::handle tensor) {
   }
 }
 
-/// The Ascend recorder knows a direct call by this question, so every tensor must get it.
+/// The Ascend recorder knows a direct call by this question, so tensors of every type get it.
 void require_not_negated(const char* name, nb::handle tensor) {
   if (nb::cast<bool>(call_method<"is_neg">(tensor))) {
     fail("{} is lazily negated, but must hold its values: call resolve_neg()", name);
@@ -405,6 +406,25 @@ void Anchor::require_in_place() const {
 
 void Anchor::mark_written() const {
   if (framework_ == Framework::kTorch) python::mark_written(array_);
+}
+
+void CheckedTensor::keep(nb::handle array, const ConstView& view) {
+  storage_.reset();
+  if (torch() == nullptr || !array.type().is(torch()->array_type)) return;
+  nb::object storage = call_method<"untyped_storage">(array);
+  extent_ = extent_of(storage);
+  view_ = view;
+  storage_ = std::move(storage);
+}
+
+std::optional<ConstView> CheckedTensor::view_of(const char* name, nb::handle tensor) const {
+  if (!storage_) return std::nullopt;
+  const auto parts = [](const ConstView& view) {
+    return std::tie(view.data, view.dtype, view.device, view.rank, view.shape, view.strides);
+  };
+  const ConstView now = torch_view(name, tensor);
+  if (parts(now) != parts(view_) || extent_of(storage_) != extent_) return std::nullopt;
+  return now;
 }
 
 }  // namespace splitfuse::python

@@ -76,4 +76,18 @@ class Anchor {
   std::pair<uintptr_t, int64_t> extent_;
 };
 
+/// Spares a tensor that is read in every call most checks of `memory_of`.
+class CheckedTensor {
+ public:
+  /// For an array that has just passed them. Any but a plain tensor is not kept.
+  void keep(nb::handle array, const ConstView& view);
+  /// That view, if neither the tensor nor its storage has changed since.
+  [[nodiscard]] std::optional<ConstView> view_of(const char* name, nb::handle tensor) const;
+
+ private:
+  ConstView view_;
+  nb::object storage_;
+  std::pair<uintptr_t, int64_t> extent_;
+};
+
 }  // namespace splitfuse::python

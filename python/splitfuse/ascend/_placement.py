@@ -33,7 +33,7 @@ _READERS = {
     Tensor.__array__: "NumPy",
     Tensor.__dlpack__: "DLPack",
     Tensor.__repr__: "printing a tensor",
-    # The core asks this of every tensor that it takes.
+    # The core asks this of every tensor that it takes, but only once of those in a `Batch`.
     Tensor.is_neg: "a direct call of splitfuse, unlike torch.ops.splitfuse,",
 }
 

@@ -101,3 +101,14 @@ def test_calls_leak_no_references(rng, framework):
         gc.collect()
     assert out() is None
     assert [sys.getrefcount(item) for item in watched] == before
+
+
+def test_a_batch_that_was_used_still_sees_its_tensors_change():
+    q_lens = torch.tensor([1, 5, 2, 7])[:2]
+    batch = sf.Batch(q_lens, [9, 9])
+    assert batch.num_tokens == 6
+    q_lens.as_strided_((2,), (2,))
+    assert batch.num_tokens == 3
+    q_lens.untyped_storage().resize_(8)
+    with pytest.raises(ValueError, match="q_lens reaches beyond its storage"):
+        _ = batch.num_tokens
