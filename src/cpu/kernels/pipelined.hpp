@@ -96,7 +96,9 @@ class PipelinedKernel : public StreamingKernel {
              (Decoder<BFloat16>::reads(rows) || Decoder<Float16>::reads(rows) ||
               Decoder<float>::reads(rows));
     };
-    return !call.cache.rope && reads_part(call.cache.keys) && reads_part(call.cache.values);
+    // Values that lie in the keys would leave memory idle for half of the time.
+    return !call.cache.rope && !call.cache.values_in_keys && reads_part(call.cache.keys) &&
+           reads_part(call.cache.values);
   }
 
   /// Of these formats only fp8 has scales, and then one for a whole head.

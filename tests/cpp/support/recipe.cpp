@@ -216,18 +216,18 @@ void draw_formats(Recipe& recipe, Random random) {
 void draw_plain_decodes(Recipe& recipe, Random random) {
   using enum DType;
   recipe.cache_type = random.pick({kFloat32, kBFloat16, kFloat16});
+  recipe.values_in_keys = false;
   recipe.head_dim = 16 * random.between(1, random.pick({8, 8, 17}));
   recipe.value_dim = random.one_in(3) ? 16 * random.between(1, 11) : recipe.head_dim;
   if (random.one_in(4)) {
     const auto any = [&] { return kCacheFormats.at(random.pick({2, 3, 6, 7, 8})); };
-    Formats& formats = recipe.formats.emplace(Formats::draw(random, recipe.values_in_keys));
+    Formats& formats = recipe.formats.emplace(Formats::draw(random, false));
     formats.keys = any();
-    formats.values = recipe.values_in_keys || random.one_in(2) ? formats.keys : any();
+    formats.values = random.one_in(2) ? formats.keys : any();
     recipe.head_dim = recipe.value_dim = random.pick({64, 128});
     recipe.storage = Storage::kOwned;
     recipe.cache_type = formats.promise();
   }
-  if (recipe.values_in_keys) recipe.value_dim = std::min(recipe.value_dim, recipe.head_dim);
   recipe.key_rope_dim = 0;
   recipe.q_rope_dim = std::min<int64_t>(recipe.q_rope_dim, 9);
   recipe.num_kv_heads = random.between(1, 3);
