@@ -19,11 +19,12 @@ constexpr int64_t kSmallItem = 20'000'000;  // About 0.1 ms.
 
 /// A key split starts on cold memory and writes a partial for each row, and must be long enough to
 /// hide that. It is cut shorter for a long request, which may have the machine to itself, and for a
-/// decode that would make fewer than 32 items.
-int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads) {
+/// decode that would make fewer than 32 items, unless its keys are so narrow that it ends too soon.
+int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads, int64_t width) {
   constexpr int64_t kLong = 2 * kMinSplitKeys;
-  const bool wants_items = keys >= 32 * kLong || (rows <= 8 && num_kv_heads * keys < 32 * kLong);
-  return wants_items ? kMinSplitKeys : kLong;
+  if (keys >= 32 * kLong) return kMinSplitKeys;
+  if (rows > 8 || num_kv_heads * keys >= 32 * kLong) return kLong;
+  return std::clamp(kMinSplitKeys * 256 / width, kMinSplitKeys, kLong);
 }
 
 /// With the costliest first, eight items to a thread end within a few percent of each other. In a
@@ -55,18 +56,26 @@ void Schedule::assign(const CheckedBatch& batch, int num_threads,
 }
 
 void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
-  double estimate = 0;
-  for (const Span& span : spans) {
-    estimate += static_cast<double>(num_kv_heads_) *
-                static_cast<double>(span.keys.size() + kKeysPerRow) *
-                static_cast<double>((span.num_tokens * group_ + kRowsPerRead) * width_);
-  }
-  total_cost = static_cast<int64_t>(std::min(estimate, 0x1p62));
+  const auto estimate = [&](const Span& span) {
+    return static_cast<double>(num_kv_heads_) *
+           static_cast<double>(span.keys.size() + kKeysPerRow) *
+           static_cast<double>((span.num_tokens * group_ + kRowsPerRead) * width_);
+  };
+  const auto to_cost = [](double sum) { return static_cast<int64_t>(std::min(sum, 0x1p62)); };
+  double left = 0;
+  for (const Span& span : spans) left += estimate(span);
+  total_cost = to_cost(left);
   items.clear();
   split_tokens.clear();
   max_item_rows = 0;
   const int64_t target = target_cost(total_cost, num_threads);
-  for (int32_t number = 0; number < std::ssize(spans); ++number) add_items(number, target);
+  for (int32_t number = 0; number < std::ssize(spans); ++number) {
+    // More rows in an item read the keys less often. It may grow while the later spans can keep
+    // the other threads busy for twice as long.
+    left -= estimate(spans[number]);
+    const int64_t covered = to_cost(left) / std::max(2 * (num_threads - 1), 1);
+    add_items(number, is_reading(spans[number]) ? target : std::max(target, covered));
+  }
   std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
     return std::tie(b.cost, a.span, a.key_split, a.first_head, a.first_row) <
            std::tie(a.cost, b.span, b.key_split, b.first_head, b.first_row);
@@ -83,7 +92,7 @@ void Schedule::link_queues(const CheckedBatch& batch, int num_threads) {
       std::min(is_by_page ? num_threads / kThreadsPerNode : num_threads, kMaxQueues - 1);
   const auto queue_of = [&](const WorkItem& item) -> int64_t {
     const Span& span = spans[item.span];
-    if (span.num_tokens * group_ > kRowsPerRead) return 0;
+    if (!is_reading(span)) return 0;
     if (!is_by_page) return 1 + (&item - items.data()) % num_parts;
     const Request& request = batch.requests[span.request];
     if (has_lists_ || item.keys.empty() || item.keys.lo >= request.keys.num_cached()) return 1;
@@ -136,8 +145,9 @@ int32_t Schedule::add_span(int32_t request, int64_t num_tokens, KeyRange keys, b
   const int64_t rows = num_tokens * group_;
   const int64_t wanted =
       kItemsPerRequest / (num_kv_heads_ * ceil_div(rows, kRowStep) * spans_in_request);
-  const int64_t most = may_skip ? ceil_div(keys.size(), kMinSkippingKeys)
-                                : keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_);
+  const int64_t most = may_skip
+                           ? ceil_div(keys.size(), kMinSkippingKeys)
+                           : keys.size() / min_split_keys(rows, keys.size(), num_kv_heads_, width_);
   const int64_t length = std::max(keys.size(), 1);
   const int64_t split_keys =
       round_up(ceil_div(length, std::max<int64_t>(std::min(wanted, most), 1)), kRowStep);

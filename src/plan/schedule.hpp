@@ -47,6 +47,10 @@ class Schedule : public Work {
     int64_t first_partial = 0;
   };
 
+  /// Whether memory bounds it, and not arithmetic.
+  [[nodiscard]] bool is_reading(const Span& span) const {
+    return span.num_tokens * group_ <= kRowsPerRead;
+  }
   [[nodiscard]] bool may_skip(const Request& request, KeyRange keys) const;
   void add_spans(const CheckedBatch& batch);
   int32_t add_span(int32_t request, int64_t num_tokens, KeyRange keys, bool is_shared,

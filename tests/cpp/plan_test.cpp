@@ -1,6 +1,7 @@
 // A plan over its life: updates, capacity, what it copies, and how it divides the work.
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "support/case.hpp"
@@ -208,16 +209,28 @@ TEST(Plan, OneLongRequestKeeps64ThreadsEvenlyBusy) {
 }
 
 TEST(Plan, ASmallRequestIsOneItemUnlessThreadsWouldBeIdle) {
-  const auto count_items = [](int num_threads) {
+  const auto count_items = [](int num_threads, int64_t dim) {
     const ScopedThreads threads(num_threads);
     const Array table = consecutive({4, 64});
     return Plan({indices({1, 1, 1, 1}), indices({1024, 1024, 1024, 1024}), table},
-                CacheGeometry{256, 16, 2, 64, 64}, 2)
+                CacheGeometry{256, 16, 2, dim, dim}, 2)
         .work_costs()
         .size();
   };
-  EXPECT_EQ(count_items(2), 4);
-  EXPECT_EQ(count_items(16), 16);
+  EXPECT_EQ(count_items(2, 128), 4);
+  EXPECT_EQ(count_items(16, 128), 16);
+  EXPECT_EQ(count_items(16, 64), 8) << "half of these keys are too little for an item";
+}
+
+TEST(Plan, PromptsStayWholeWhileLaterOnesCanEvenOutTheThreads) {
+  const ScopedThreads threads(2);
+  const std::vector<int64_t> costs = work_costs({16, 16, 16, 16}, 1024, 2);
+  const int64_t total = std::accumulate(costs.begin(), costs.end(), int64_t{0});
+  EXPECT_GE(costs.front(), total / 8);
+  EXPECT_LE(costs.back(), total / 16);
+  std::array<int64_t, 2> busy{};
+  for (const int64_t cost : costs) *std::ranges::min_element(busy) += cost;
+  EXPECT_LE(std::ranges::max(busy), total * 51 / 100);
 }
 
 TEST(Plan, WindowsAndSharedPrefixesSaveWork) {
