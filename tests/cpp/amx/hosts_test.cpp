@@ -135,7 +135,7 @@ TEST(Amx, SignalsChangeNothing) {
 
 /// In a new process.
 void exit_after_falling_back(const char* reason) {
-  const bool is_right = Request().is_right() && isa() == "avx512_vnni" &&
+  const bool is_right = Request().is_right() && isa() == supported_isas().at(1) &&
                         refuses([] { set_isa("amx"); }, {"amx", reason});
   std::_Exit(is_right ? 0 : 1);
 }
