@@ -1,7 +1,7 @@
 # Vector code is compiled once per target. Each has a header of its name in src/cpu/simd/targets/.
 set(targets portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  list(APPEND targets avx2 avx512 avx512_vnni avx512_bf16 amx)
+  list(APPEND targets avx2 avx512 avx512_vnni avx512_bf16 avx512_zen5 amx)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   list(APPEND targets neon neon_bf16)
 endif()

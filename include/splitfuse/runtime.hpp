@@ -22,8 +22,8 @@ using ParallelFor = std::function<void(int count, const std::function<void(int)>
 /// No other call into the library may be running.
 void set_parallel_for(ParallelFor parallel_for);
 
-/// The instruction sets that this CPU can run, fastest first, out of "amx", "avx512_bf16",
-/// "avx512_vnni", "avx512", "avx2", "neon_bf16", "neon" and "portable".
+/// The instruction sets that this CPU can run, fastest first, out of "amx", "avx512_zen5",
+/// "avx512_bf16", "avx512_vnni", "avx512", "avx2", "neon_bf16", "neon" and "portable".
 std::vector<std::string_view> supported_isas();
 /// The one in use: the fastest, unless `set_isa` or the variable SPLITFUSE_ISA names another.
 /// One that Linux refuses, or that fails its self-check, is passed over, and cannot be named.

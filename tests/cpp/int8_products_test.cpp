@@ -92,7 +92,8 @@ class Int8Products : public ::testing::TestWithParam<std::tuple<std::string_view
 
 INSTANTIATE_TEST_SUITE_P(Rows, Int8Products,
                          ::testing::Combine(::testing::Values("avx2", "avx512", "avx512_vnni",
-                                                              "avx512_bf16", "amx", "neon_bf16"),
+                                                              "avx512_bf16", "avx512_zen5", "amx",
+                                                              "neon_bf16"),
                                             ::testing::Values(1, 2, 3, 4, 7)));
 
 TEST_P(Int8Products, ServeOrdinaryNumbers) {

@@ -77,9 +77,14 @@ TEST(Machine, TheTargetFollowsFromFeaturesVendorAndModel) {
   EXPECT_EQ(fastest_for(cpu), "avx512_vnni") << "Sapphire Rapids, with its tiles turned off";
   cpu.amx = true;
   EXPECT_EQ(fastest_for(cpu), "amx");
-  EXPECT_EQ(fastest_for({.model = 0xA10F1, .avx512 = true, .int8_dot = true, .bf16_dot = true}),
-            "avx512_bf16")
-      << "Zen 4";
+
+  cpu = {.vendor = Cpu::Vendor::kAmd, .avx512 = true, .int8_dot = true, .bf16_dot = true};
+  cpu.model = 0xA10F1;
+  EXPECT_EQ(fastest_for(cpu), "avx512_bf16") << "Zen 4";
+  cpu.model = 0xB00F2;
+  EXPECT_EQ(fastest_for(cpu), "avx512_zen5") << "Zen 5";
+  cpu.vendor = Cpu::Vendor::kOther;
+  EXPECT_EQ(fastest_for(cpu), "avx512_bf16") << "another vendor's family of that number";
 }
 #elif defined(__aarch64__)
 TEST(Machine, TheTargetFollowsFromFeaturesAndVendor) {

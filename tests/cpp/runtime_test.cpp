@@ -155,7 +155,7 @@ TEST(Runtime, OnlySupportedInstructionSetsCanBeChosen) {
   const std::string_view before = isa();
   EXPECT_EQ(supported.back(), "portable");
   for (const std::string_view name :
-       {"amx", "avx512_bf16", "avx512", "avx2", "neon", "neon_bf16", "sse9", ""}) {
+       {"amx", "avx512_zen5", "avx512_bf16", "avx512", "avx2", "neon", "neon_bf16", "sse9", ""}) {
     if (std::ranges::count(supported, name) != 0) continue;
     EXPECT_TRUE(refuses([&] { set_isa(name); }, {name, "portable"}));
   }

@@ -18,7 +18,8 @@ from splitfuse.vllm._blocks import sketch_room
 LENGTH, MAX_LENGTH = 2400, 2560
 NUM_BLOCKS = LENGTH // BLOCK_SIZE
 LONG = {"max_position_embeddings": MAX_LENGTH}
-INT8_KERNELS = {"int8_matrix"} if sf.isa() in ("avx512_vnni", "avx512_bf16", "amx") else set()
+INT8_ISAS = ("avx512_vnni", "avx512_bf16", "avx512_zen5", "amx")
+INT8_KERNELS = {"int8_matrix"} if sf.isa() in INT8_ISAS else set()
 NO_EFFECT = "SPLITFUSE_APPROXIMATE=1 has no effect on vLLM's own backend"
 
 

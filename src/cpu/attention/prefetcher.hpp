@@ -29,9 +29,11 @@ class Prefetcher {
   static constexpr int64_t kBurst = 4 * kCacheLine;
   static constexpr int kMaxBursts = 2048;  // More than a tile of common sizes has.
 
-  /// Only as far as the L2 cache, which can wait for more lines at once than the L1 cache. That
-  /// makes a decode 1.4 times as fast on Zen 4.
-  SPLITFUSE_INLINE static void fetch(const std::byte* line) { __builtin_prefetch(line, 0, 2); }
+  /// Mostly only as far as the L2 cache, which can wait for more lines at once than the L1 cache.
+  /// That makes a decode 1.4 times as fast on Zen 4, but a twentieth slower on Zen 5.
+  SPLITFUSE_INLINE static void fetch(const std::byte* line) {
+    __builtin_prefetch(line, 0, Target::kPrefetchesToL1 ? 3 : 2);
+  }
 
  public:
   /// Narrow vectors take about eight rounds to use up a burst, and repeating it in each would crowd

@@ -22,7 +22,9 @@ struct Slice {
 /// Cuts a region into slices, for several heads. A core reads memory fastest from several places at
 /// once, so the region is read as equal streams, which take turns key by key.
 class Slices {
-  static constexpr int kStreams = kAddresses;
+  /// Eight suit Ice Lake. Zen 5 reads its L3 cache a sixth faster with four.
+  static constexpr int kStreams = Target::kSliceStreams;
+  using ByStream = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
 
  public:
   /// Float32 sums of so many keys, added slice by slice, lose at most 8e-6.
@@ -61,9 +63,9 @@ class Slices {
     const uintptr_t value_step = values_.head_stride;
     to.head = from.head + 1;
     to.size = from.size;
-    for (int64_t key = 0, size = from.size; key < size; key += kAddresses) {
-      store(to.keys + key, load<Addresses>(from.keys + key) + key_step);
-      store(to.values + key, load<Addresses>(from.values + key) + value_step);
+    for (int64_t key = 0, size = from.size; key < size; key += kStreams) {
+      store(to.keys + key, load<ByStream>(from.keys + key) + key_step);
+      store(to.values + key, load<ByStream>(from.values + key) + value_step);
     }
   }
 
@@ -74,8 +76,8 @@ class Slices {
     for (int key = 0; key < size;) {
       if (done_ == turn_at_) turn_pages();
       const int count = std::min(size - key, turn_at_ - done_);
-      Addresses keys = next_keys_;
-      Addresses values = next_values_;
+      ByStream keys = next_keys_;
+      ByStream values = next_values_;
       for (const int end = key + count; key < end; key += kStreams) {
         store(slice.keys + key, keys);
         store(slice.values + key, values);
@@ -95,8 +97,8 @@ class Slices {
     const Segment& segment = *region_.segment;
     const int64_t length = region_.size() / kStreams;
     int64_t room = length - done_ / kStreams;
-    Addresses keys{};
-    Addresses values{};
+    ByStream keys{};
+    ByStream values{};
     SPLITFUSE_UNROLL
     for (int stream = 0; stream < kStreams; ++stream) {
       const auto [page, row] =
@@ -111,8 +113,8 @@ class Slices {
   }
 
   Slice ring_[3];
-  Addresses next_keys_{};
-  Addresses next_values_{};
+  ByStream next_keys_{};
+  ByStream next_values_{};
   Slice* last_ = nullptr;
   Region region_;
   const PagedRows& keys_;

@@ -79,6 +79,8 @@ struct PairDecoder {
   static constexpr bool kIsStored = std::is_same_v<Decode, Decoder<BFloat16>>;
   Decode decode;
 
+  static PairDecoder of(const PagedRows& rows, int64_t head) { return {Decode::of(rows, head)}; }
+
   SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
     if constexpr (kIsStored) return load(row + 4 * word);
     return pair_neighbours(decode(row, 2 * word), decode(row, 2 * word + kLanes));

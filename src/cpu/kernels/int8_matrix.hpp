@@ -94,7 +94,7 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
   }
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
-    value_pairs_ = values_in_pairs(call_, tile);
+    value_pairs_ = values_in_pairs(call_, tile.source());
     const int64_t products = this->MatrixKernel::product_rounds(tile, num_rows);
     this->begin_unpacked(prefetcher.start(ahead, products + packing_rounds(tile, floats_)));
   }

@@ -113,7 +113,7 @@ class MatrixKernel {
   }
 
   void begin_tile(const KeyTile& tile, int num_rows, Prefetcher& prefetcher, const Ahead& ahead) {
-    value_pairs_ = values_in_pairs(call_, tile);
+    value_pairs_ = values_in_pairs(call_, tile.source());
     ahead_ = prefetcher.start(ahead, product_rounds(tile, num_rows) + packing_rounds(tile, words_));
     pack_tile_keys(tile, ahead_);
     pack_tile_values(tile);

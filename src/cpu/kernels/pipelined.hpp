@@ -6,7 +6,8 @@
 //
 //     softmax(i) | scores(i + 1), fetching keys(i + 2) | values(i), fetching values(i + 1)
 //
-// On Ice Lake that is 1.2 to 1.3 times as fast as tiles, which take the few keys that are left.
+// Tiles take the few keys that are left. Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake.
+// On Zen 5 they are that for keys in the L3 cache, and a twentieth faster from memory.
 
 #include <algorithm>
 #include <bit>
@@ -45,8 +46,10 @@ class PipelinedKernel : public StreamingKernel {
                                                     const Region& keys) const {
     SliceWork work{call_.cache.keys, call_.cache.values, 0, work_.scores, work_.weights};
     const Stages stages = stages_for(blocks[0].num_rows);
-    // Even the shortest slices of wide rows crowd the L1 cache, so those fetch half as far ahead.
-    const bool is_wide = Slice::kKeyStep * call_.cache.bytes_per_key() > kMostSliceBytes;
+    // Even the shortest slices of wide rows crowd a Xeon's L1 cache, so those fetch half as far
+    // ahead.
+    const bool is_wide =
+        !Target::kPrefetchesToL1 && Slice::kKeyStep * call_.cache.bytes_per_key() > kMostSliceBytes;
     const std::byte* halfway[Slice::kKeyStep];
     const auto rows_of = [&](const Slice::Rows& now, const Slice::Rows& later,
                              int count) -> SliceRows {
@@ -80,7 +83,7 @@ class PipelinedKernel : public StreamingKernel {
   /// With more, arithmetic is the limit, and long tiles store the sums less often.
   static constexpr int kMaxRows = 8;
   static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
-  static constexpr int64_t kMostSliceBytes = 12 << 10;
+  static constexpr int64_t kMostSliceBytes = Target::kSliceBytes;
 
   struct Stages {
     void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
@@ -109,10 +112,13 @@ class PipelinedKernel : public StreamingKernel {
   template <int Rows, class Use>
   SPLITFUSE_INLINE static void with_slice_decoder(const PagedRows& rows, bool unzips,
                                                   const Use& use) {
-    if constexpr (Target::kByteTables && Rows <= kMaxFloat8Rows) {
+    if constexpr (kUnzips && Target::kByteTables && Rows <= kMaxFloat8Rows) {
       if (is_float8(rows)) return use(UnzippingFloat8Table());
     }
-    unzips ? use(UnzippingDecoder()) : with_float_decoder(rows.format->element, use);
+    if constexpr (kUnzips) {
+      if (unzips) return use(UnzippingDecoder());
+    }
+    with_float_decoder(rows.format->element, use);
   }
 
   template <int Rows = kIsAvailable ? kMaxRows : 0>
@@ -125,23 +131,39 @@ class PipelinedKernel : public StreamingKernel {
   template <int Rows>
   [[nodiscard]] SPLITFUSE_INLINE Stages stages_of() const {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
-    Stages stages{nullptr, weigh_slice<S>, nullptr};
+    Stages stages{nullptr, weigh_slice<S, false>, nullptr};
     with_slice_decoder<Rows>(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
-      if constexpr (Rows > 4 && std::is_same_v<Decode, Decoder<float>>) {
-        stages.score = score_slice_by_quads<S>;
+      if constexpr (Rows > 4 && kReadsWords<Decode>) {
+        stages.score = score_slice_by_quads<S, false>;
       } else {
         stages.score = score_slice<S, Rows, Decode>;
       }
     });
-    with_slice_decoder<Rows>(
-        call_.cache.values, may_unzip(call_.cache.values),
-        [&]<class Decode>(Decode /*decode*/) { stages.add = add_slice<Rows, Decode>; });
+    with_slice_decoder<Rows>(call_.cache.values, may_unzip(call_.cache.values),
+                             [&]<class Decode>(Decode /*decode*/) {
+                               stages.add = add_slice_for<false, Rows, Decode>(call_.value_dim);
+                             });
+    if constexpr (Target::kBf16Dot) {
+      if (words_.pairs) stages.score = score_slice<S, Rows, StoredPairs>;
+      if constexpr (Rows > 4) {
+        if (words_.pairs && !has_two_forms()) stages.score = score_slice_by_quads<S, true>;
+      }
+    }
+    if constexpr (kMayPair<S>) {
+      if (pairs_values(Rows)) {
+        stages.weigh = weigh_slice<S, true>;
+        stages.add = add_slice_for<true, Rows, Decoder<BFloat16>>(call_.value_dim);
+      }
+    }
     return stages;
   }
 
   /// Over four rows go by quads in tiles. Slices do that only with keys that need no converting.
   [[nodiscard]] bool has_two_forms() const {
-    return !by_channels_ && !Decoder<float>::reads(call_.cache.keys);
+    return !by_channels_ && !is_whole_lines(call_.cache, words_);
+  }
+  [[nodiscard]] bool pairs_values(int num_rows) const {
+    return num_rows > 1 && values_in_pairs(call_, call_.cache);
   }
   [[nodiscard]] float* slice_queries(const Block& block) const {
     return block.queries + (has_two_forms() ? block.width * words_.stride : 0);
@@ -156,19 +178,26 @@ class PipelinedKernel : public StreamingKernel {
 
   /// Puts the channels in order, and applies the head's scale.
   void finish_outputs(const Block& block) const {
+    if (may_unzip(call_.cache.values)) zip_outputs<kUnzippedRun<false, UnzippingDecoder>>(block);
+    if (pairs_values(block.num_rows)) zip_outputs<kUnzippedRun<true, Decoder<BFloat16>>>(block);
+    if (!call_.cache.value_scale) return;
     float* const end = block.outputs + block.num_rows * call_.value_dim;
-    if (may_unzip(call_.cache.values)) {
-      for (float* at = block.outputs; at < end; at += 2 * kLanes) {
+    const float scale = scale_of(call_.cache.value_scale, block.head);
+    for (float* at = block.outputs; at < end; at += kLanes) store(at, load(at) * scale);
+  }
+
+  template <int Run>
+  void zip_outputs(const Block& block) const {
+    const int64_t dim = call_.value_dim;
+    for (float* row = block.outputs; row < block.outputs + block.num_rows * dim; row += dim) {
+      for (float* at = row; at + kLanes < row + dim; at += 2 * kLanes) {
         Floats even = load(at);
         Floats odd = load(at + kLanes);
-        zip(even, odd, LaneIndices{});
+        zip<Run>(even, odd, LaneIndices{});
         store(at, even);
         store(at + kLanes, odd);
       }
     }
-    if (!call_.cache.value_scale) return;
-    const float scale = scale_of(call_.cache.value_scale, block.head);
-    for (float* at = block.outputs; at < end; at += kLanes) store(at, load(at) * scale);
   }
 };
 

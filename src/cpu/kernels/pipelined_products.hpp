@@ -30,15 +30,23 @@ struct SliceWork {
   float* weights;
 };
 
+/// Keys in pairs count a pair as one channel.
+using StoredPairs = PairDecoder<Decoder<BFloat16>>;
 template <class Decode>
-inline constexpr int kChannelBytes = std::is_same_v<Decode, Decoder<float>>         ? 4
+inline constexpr bool kReadsPairs = std::is_same_v<Decode, StoredPairs>;
+template <class Decode>
+inline constexpr bool kReadsWords = kReadsPairs<Decode> || std::is_same_v<Decode, Decoder<float>>;
+
+template <class Decode>
+inline constexpr int kChannelBytes = kReadsWords<Decode>                            ? 4
                                      : std::is_same_v<Decode, UnzippingFloat8Table> ? 1
                                                                                     : 2;
 template <class Decode>
 inline constexpr int kVectorsPerLine = kCacheLine / (kLanes * kChannelBytes<Decode>);
 
 /// Adds `Vectors` vectors of channels, at most a line, to sums[key][row]. The first sets them.
-template <class S, int Vectors, bool IsFirst, class Decode, int Keys, int Rows>
+/// Pairs may end with half a vector.
+template <class S, int Vectors, bool IsFirst, bool IsHalf = false, class Decode, int Keys, int Rows>
 SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
                                     const std::byte* const (&keys)[Keys],
                                     const std::byte* const (&later)[Keys], int64_t channel,
@@ -49,14 +57,24 @@ SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
   for (int vector = 0; vector < Vectors; ++vector) {
     Floats k[Keys];
     SPLITFUSE_UNROLL
-    for (int key = 0; key < Keys; ++key) k[key] = decode_nth(decode, keys[key], channel, vector);
+    for (int key = 0; key < Keys; ++key) {
+      if constexpr (IsHalf) {
+        k[key] = decode.half(keys[key], channel);
+      } else {
+        k[key] = decode_nth(decode, keys[key], channel, vector);
+      }
+    }
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row) {
       const Floats q = load(queries + channel * S::kWidth + (vector * S::kWidth + row) * kLanes);
       SPLITFUSE_UNROLL
-      for (int key = 0; key < Keys; ++key)
-        sums[key][row] =
-            IsFirst && vector == 0 ? q * k[key] : add_product(q, k[key], sums[key][row]);
+      for (int key = 0; key < Keys; ++key) {
+        Floats& sum = sums[key][row];
+        const bool sets = IsFirst && vector == 0;
+        sum = sets && !kReadsPairs<Decode>
+                  ? q * k[key]
+                  : multiply_add<kReadsPairs<Decode>>(q, k[key], sets ? Floats{} : sum);
+      }
     }
   }
 }
@@ -80,8 +98,9 @@ SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries, int64_t
   for (; channel + kPerLine * kLanes <= dim; channel += kPerLine * kLanes)
     multiply_line<S, kPerLine, false>(decode, queries, keys, later, channel, sums);
   settle(sums);
-  if constexpr (kVectorsPerRead<Decode> < kPerLine) {
-    if (channel != dim) multiply_line<S, 1, false>(decode, queries, keys, later, channel, sums);
+  if constexpr (kVectorsPerRead<Decode> < kPerLine || kReadsPairs<Decode>) {
+    if (channel != dim)
+      multiply_line<S, 1, false, kReadsPairs<Decode>>(decode, queries, keys, later, channel, sums);
   }
   SPLITFUSE_UNROLL
   for (int first = 0; first < Keys * Rows; first += 4) {
@@ -117,7 +136,7 @@ template <class S, int Rows, class Decode>
   constexpr int kKeys = Rows <= 6 ? 4 : 2;  // For which there are registers.
   constexpr int kStep = std::max(kKeys, S::kKeysPerVector);
   const auto decode = Decode::of(work.keys, 0);
-  const int64_t dim = work.keys.dim;
+  const int64_t dim = work.keys.dim / (kReadsPairs<Decode> ? 2 : 1);
   const float factor = work.factor;
   float* scores = work.scores;
   const auto [now, later, count] = rows;
@@ -135,11 +154,11 @@ template <class S, int Rows, class Decode>
   }
 }
 
-/// As `score_by_quads`, which folds less but can read only float32.
-template <class S>
+/// As `score_by_quads`, which folds less but can read only whole lines of words.
+template <class S, bool Pairs>
 [[gnu::noinline]] void score_slice_by_quads(const SliceWork& work, const float* queries,
                                             const SliceRows& rows) {
-  const int64_t dim = work.keys.dim;
+  const int64_t dim = work.keys.dim / (Pairs ? 2 : 1);
   const ScoreWriter writer{work.scores, nullptr, work.factor};
   const auto [now, later, count] = rows;
   for (int64_t first = 0; first < count; first += kQuadKeys) {
@@ -149,7 +168,7 @@ template <class S>
       SPLITFUSE_UNROLL
       for (int key = 0; key < kQuadKeys; ++key)
         __builtin_prefetch(later[first + key] + 4 * channel);
-      multiply_quads<S, false, S::kWidth / kQuads>(
+      multiply_quads<S, Pairs, S::kWidth / kQuads>(
           queries + channel * S::kWidth,
           [keys = now + first, channel](int key) { return keys[key] + 4 * channel; }, sums);
     } while ((channel += kLanes) != dim);
@@ -157,9 +176,9 @@ template <class S>
   }
 }
 
-template <class S>
+template <class S, bool Pairs>
 [[gnu::noinline]] void weigh_slice(const SliceWork& work, Block& block, int count) {
-  Softmax<S, false, Slice::kKeyStep> softmax;
+  Softmax<S, Pairs, Slice::kKeyStep> softmax;
   softmax.start_lazily(block, {0, count}, work.scores, work.weights);
   softmax.template finish<false>(block, nullptr);
 }
@@ -171,7 +190,7 @@ constexpr Passes slice_passes_for(int rows) {
 
 /// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
 /// does. The channels stay in the decoder's order.
-template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
+template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
 [[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
                                  int64_t channel) {
   constexpr Passes kPasses = slice_passes_for(Rows);
@@ -184,12 +203,14 @@ template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
     int64_t first = 0;
     do {
       SPLITFUSE_UNROLL
-      for (int64_t key = 0; key < 4; ++key, weights += std::bit_ceil(unsigned{Rows})) {
+      for (int64_t key = 0; key < 4; ++key) {
         SPLITFUSE_UNROLL
         for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
           __builtin_prefetch(later[first + key] +
                              (channel + vector * kLanes) * kChannelBytes<Decode>);
-        add_products<false>(decode, now + first + key, channel, weights, sums);
+        if (Pairs && key % 2 == 1) continue;
+        add_products<Pairs>(decode, now + first + key, channel, weights, sums);
+        weights += std::bit_ceil(unsigned{Rows});
       }
     } while ((first += 4) != count);
     settle(sums);
@@ -205,8 +226,20 @@ template <int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
     }
   }
   if constexpr (Vectors > kVectorsPerRead<Decode>) {
-    if (channel != dim) add_slice<Rows, Decode, kPasses.after(Vectors)>(work, block, rows, channel);
+    if (channel != dim)
+      add_slice<Pairs, Rows, Decode, kPasses.after(Vectors)>(work, block, rows, channel);
   }
+}
+
+/// The `add_slice` that takes a row's first pass. Reaching it through the others would show.
+template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
+auto add_slice_for(int64_t dim) {
+  constexpr Passes kPasses = slice_passes_for(Rows);
+  if constexpr (Vectors > kVectorsPerRead<Decode>) {
+    if (kPasses.take(dim / kLanes) != Vectors)
+      return add_slice_for<Pairs, Rows, Decode, kPasses.after(Vectors)>(dim);
+  }
+  return &add_slice<Pairs, Rows, Decode, Vectors>;
 }
 
 SPLITFUSE_TARGET_END

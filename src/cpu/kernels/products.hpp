@@ -40,9 +40,9 @@ inline bool keys_in_pairs(const Call& call) {
 
 /// Rounding the weights costs a row about 2e-3, which the promise for these caches allows.
 /// Short rows cancel too often by chance for that.
-inline bool values_in_pairs(const Call& call, const KeyTile& tile) {
+inline bool values_in_pairs(const Call& call, const KeySource& source) {
   return Target::kBf16Dot && call.value_dim >= 32 && fits_pairs(call.cache.values) &&
-         fits_pairs(tile.source().values);
+         fits_pairs(source.values);
 }
 
 /// Calls use(pairs, decoder) for a part of the keys, with `pairs` as a constant.

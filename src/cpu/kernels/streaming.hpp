@@ -140,7 +140,7 @@ class StreamingKernel {
 
   template <class S, int Vectors>
   SPLITFUSE_INLINE void score_quads(const Block& block, const KeyTile& tile, KeyRange keys) {
-    if constexpr (Target::kSharesPorts && S::kWidth > 4) {
+    if constexpr (Target::kConvertsInPassing && S::kWidth > 4) {
       if (converts_keys_) return score_in_slices<S, Vectors>(block, tile, keys);
     }
     const auto multiply = words_.pairs ? score_by_quads<S, Target::kBf16Dot, Vectors>
@@ -232,9 +232,10 @@ class StreamingKernel {
     return !call.cache.rope && call.head_dim % kLanes == 0;
   }
 
-  /// Whether blocks of any size do without packed keys.
+  /// Whether blocks of any size do without packed keys. On Ice Lake and Zen 5, converting them for
+  /// each block is faster.
   static bool reads_in_place(const Call& call) {
-    return Target::kSharesPorts && has_whole_vectors(call);
+    return Target::kConvertsInPassing && has_whole_vectors(call) && !keys_in_pairs(call);
   }
 
   /// Of a block with so many rows.
@@ -268,7 +269,7 @@ class StreamingKernel {
 
   [[gnu::noinline]] void plan_tiles_like(const KeyTile& tile, int num_rows) {
     planned_ = {&tile.source(), tile.padded_size()};
-    value_pairs_ = may_pair_ && values_in_pairs(call_, tile);
+    value_pairs_ = may_pair_ && values_in_pairs(call_, tile.source());
     const bool is_ready = by_channels_ || is_whole_lines(tile.source(), words_);
     converts_keys_ = !is_ready && reads_in_place(call_);
     packs_keys_ = !is_ready && !converts_keys_;

@@ -11,12 +11,12 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// The most rows in a pass. Eight convert each value less often, and four take fewer loads.
+/// The most rows in a pass. Eight read and convert each value less often, and four take fewer
+/// loads.
 template <class Decode>
-inline constexpr int kPassRows =
-    Target::kSharesPorts && !std::is_same_v<Decode, Decoder<float>> && kVectorsPerRead<Decode> <= 2
-        ? 8
-        : 4;
+inline constexpr int kPassRows = std::is_same_v<Decode, Decoder<float>> ? Target::kFloatPassRows
+                                 : Target::kConvertsInPassing&& kVectorsPerRead<Decode> <= 2 ? 8
+                                                                                             : 4;
 
 /// Of channels in a pass. Narrow vectors need all the accumulators to hide the latency of their
 /// products, however few the rows.

@@ -13,7 +13,7 @@
 namespace splitfuse::detail {
 
 struct Cpu {
-  enum class Vendor : uint8_t { kOther, kIntel, kApple };
+  enum class Vendor : uint8_t { kOther, kIntel, kAmd, kApple };
 
   Vendor vendor = Vendor::kOther;
   uint32_t model = 0;   ///< On x86-64: the family and the model, as CPUID packs them.
@@ -30,6 +30,11 @@ struct Cpu {
   [[nodiscard]] constexpr bool has_slow_bf16_dot() const {
     constexpr uint32_t kCooperLake = 0x5065;
     return vendor == Vendor::kApple || (vendor == Vendor::kIntel && model != kCooperLake);
+  }
+
+  [[nodiscard]] constexpr bool is_zen5_or_later() const {
+    const uint32_t family = (model >> 4 & 0xF) + (model >> 16 & 0xFF);
+    return vendor == Vendor::kAmd && family >= 0x1A;
   }
 };
 
@@ -51,6 +56,7 @@ inline Cpu detect_cpu() {
 
   Cpu cpu;
   if (Leaf(0).ebx == signature_INTEL_ebx) cpu.vendor = Cpu::Vendor::kIntel;
+  if (Leaf(0).ebx == signature_AMD_ebx) cpu.vendor = Cpu::Vendor::kAmd;
   cpu.model = basic.eax >> 4;
   cpu.avx2 = has(saved, 0x06) && has(basic.ecx, bit_AVX | bit_FMA | bit_F16C) &&
              has(extended.ebx, bit_AVX2);

@@ -11,7 +11,7 @@
 SPLITFUSE_TARGET_BEGIN
 
 // The optional primitives. Without their capability they are never called, and never defined.
-// With `kBf16Dot`, as in targets/avx512_bf16.hpp, and all but the first with `kAmx`:
+// With `kBf16Dot`, as in avx512_bf16.hpp, and all but the first with `kAmx`:
 Floats dot_pairs(Floats a, Floats b, Floats sum);
 Floats add_pairs(Floats pairs, Floats sum);
 Floats pair_neighbours(Floats first, Floats second);
@@ -58,8 +58,8 @@ Ints load_half(const void* source);
 Ints zip_bytes(Ints first, Ints second);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
-static_assert(!(Target::kBf16Dot && (Target::kDoublesSteps || Target::kSharesPorts)));
-static_assert(!Target::kPipelines || (Target::kSharesPorts && kLanes == 16));
+static_assert(!(Target::kBf16Dot && Target::kDoublesSteps));
+static_assert(!Target::kPipelines || (Target::kConvertsInPassing && kLanes == 16));
 static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == kAccumulators));
 
 /// Whether any product takes bfloat16 pairs.

@@ -67,11 +67,12 @@ struct TargetBase {
   static constexpr int kUnroll = 4;
   static constexpr int kSpareVectors = 0;
   static constexpr bool kSplitsBf16 = true, kPacksEarly = true, kFillsAccumulators = true;
-  static constexpr bool kLongTiles = false, kPrefetchesInLoops = false;
+  static constexpr bool kLongTiles = false, kConvertsInPassing = false;
+  static constexpr bool kPrefetchesInLoops = false, kPrefetchesToL1 = false;
+  static constexpr int kPrefetchStreams = 2, kLongTileKeyBytes = 128, kFloatPassRows = 4;
   static constexpr bool kDoublesSteps = false;  ///< See kernels/doubled_steps.hpp.
   static constexpr bool kPipelines = false;     ///< See kernels/pipelined.hpp.
-  static constexpr bool kSharesPorts = false;   ///< Whether conversions hold up the products.
-  static constexpr int kPrefetchStreams = 2, kLongTileKeyBytes = 128;
+  static constexpr int kSliceStreams = kLanes / 2, kSliceBytes = 12 << 10;
 };
 struct Target;
 

@@ -41,7 +41,7 @@ inline bool is_tested(std::string_view name) {
 
 /// Whether `Products::kInt8` rounds on this instruction set.
 inline bool has_int8_products(std::string_view name) {
-  return name == "avx512_vnni" || name == "avx512_bf16" || name == "amx";
+  return name == "avx512_vnni" || name == "avx512_bf16" || name == "avx512_zen5" || name == "amx";
 }
 
 /// Calls `body` once with each.

@@ -22,7 +22,7 @@ struct splitfuse::detail::neon_bf16::Target : TargetBase {
 
 SPLITFUSE_TARGET_BEGIN
 
-// Pairs, as targets/avx512_bf16.hpp describes them. These products round to odd.
+// Pairs, as avx512_bf16.hpp describes them. These products round to odd.
 
 SPLITFUSE_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
   asm("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
