@@ -39,9 +39,9 @@ class Attention {
   /// With a queue, the end of this item fetches the start of the worker's next.
   void run(ItemQueue* queue) {
     TileWalk walk(call_, item_, list_, kernel_.tile_keys());
-    if constexpr (TakesPlainRuns<K>) {
+    if (TakesPlainRuns<K> && list_.keys == nullptr) {
       start_blocks();
-      attend_plain_run(walk);
+      if constexpr (TakesPlainRuns<K>) attend_plain_run(walk);
       prefetch_opening(walk);
     } else {
       // This arrives as the queries load.

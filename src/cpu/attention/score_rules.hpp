@@ -28,10 +28,11 @@ class ScoreRules {
                          : INT32_MAX) {}
 
   /// Whether no rule below but the rows' ranges applies to the span, and those all start together.
-  /// A kernel may then take the keys that all rows see without asking the rules.
+  /// Unless a head skips keys, a kernel may then take those that all rows see without asking the
+  /// rules.
   static bool are_plain(const Call& call, const Span& span) {
     const std::span tokens(call.tokens + span.first_token, span.num_tokens);
-    return call.softcap == 0 && !call.alibi_slopes && !call.selected && !span.may_skip &&
+    return call.softcap == 0 && !call.alibi_slopes && !call.selected &&
            !call.batch->requests[span.request].branches() &&
            std::ranges::all_of(tokens, [&](const Token& token) {
              return !token.needs_masks && token.visible.lo == span.keys.lo;
