@@ -24,6 +24,7 @@ int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads, int64_t
   constexpr int64_t kLong = 2 * kMinSplitKeys;
   if (keys >= 32 * kLong) return kMinSplitKeys;
   if (rows > 8 || num_kv_heads * keys >= 32 * kLong) return kLong;
+  if (num_kv_heads == 1) return kMinSplitKeys;  // Only splits can give it a second thread.
   return std::clamp(kMinSplitKeys * 256 / width, kMinSplitKeys, kLong);
 }
 

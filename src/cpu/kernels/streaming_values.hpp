@@ -14,9 +14,10 @@ SPLITFUSE_TARGET_BEGIN
 /// The most rows in a pass. Eight read and convert each value less often, and four take fewer
 /// loads.
 template <class Decode>
-inline constexpr int kPassRows = std::is_same_v<Decode, Decoder<float>> ? Target::kFloatPassRows
-                                 : Target::kConvertsInPassing&& kVectorsPerRead<Decode> <= 2 ? 8
-                                                                                             : 4;
+inline constexpr int kPassRows = (kVectorsPerRead<Decode> <= 2 && Target::kConvertsInPassing) ? 8
+                                                                                              : 4;
+template <>
+inline constexpr int kPassRows<Decoder<float>> = Target::kFloatPassRows;
 
 /// Of channels in a pass. Narrow vectors need all the accumulators to hide the latency of their
 /// products, however few the rows.
