@@ -1,7 +1,8 @@
 """Stands in for PyTorch's CUDA side, over the emulator.
 
-A "CUDA tensor" is a CPU tensor whose storage came from `.cuda()` or `torch.empty(device="cuda")`.
-The results of PyTorch's own operators do not count, so the tests move every input themselves.
+A "CUDA tensor" is a CPU tensor whose storage came from `.cuda()`, `torch.empty(device="cuda")` or
+`torch.empty_like`. The results of PyTorch's other operators do not count, so the tests move every
+input themselves.
 """
 
 import contextlib
@@ -83,7 +84,7 @@ def install(extension):
     emulator.splitfuse_test_run_at_once()
     _streams.append(_DefaultStream())
 
-    plain_empty, plain_export = torch.empty, torch.to_dlpack
+    plain_empty, plain_empty_like, plain_export = torch.empty, torch.empty_like, torch.to_dlpack
     pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
@@ -93,6 +94,10 @@ def install(extension):
             return plain_empty(*sizes, device=device, **options)
         return _claim(plain_empty(*sizes, **options))
 
+    def empty_like(tensor, **options):
+        made = plain_empty_like(tensor, **options)
+        return _claim(made) if _is_on_gpu(tensor) else made
+
     def to_dlpack(tensor):
         capsule = plain_export(tensor)
         if _is_on_gpu(tensor):
@@ -100,7 +105,7 @@ def install(extension):
             ctypes.c_int32.from_address(pointer_in(capsule, b"dltensor") + 8).value = _DL_CUDA
         return capsule
 
-    torch.empty, torch.to_dlpack = empty, to_dlpack
+    torch.empty, torch.empty_like, torch.to_dlpack = empty, empty_like, to_dlpack
     torch.Tensor.__dlpack_c_exchange_api__ = None  # It would report the true device.
     torch.Tensor.cuda = lambda self: self if _is_on_gpu(self) else _claim(self.clone())
     torch.Tensor.cpu = lambda self: self.clone() if _is_on_gpu(self) else self
