@@ -87,9 +87,10 @@ class Attention {
     }
   }
 
-  /// Takes the keys that all rows see out of the walk, and attends them a stretch at a time.
+  /// Takes the keys that all rows see out of the walk, with the few after them that causality hides
+  /// from some, and attends them a stretch at a time.
   void attend_plain_run(TileWalk& walk) {
-    Region left = walk.take_cached(seen_by_all_.hi, Slice::kKeyStep);
+    Region left = walk.take_cached(std::min(seen_by_any_.hi, seen_by_all_.hi + Slice::kKeyStep));
     while (!left.keys.empty()) {
       Region part = left;
       left.keys.lo = part.keys.hi = std::min(left.keys.lo + stretch_keys(), left.keys.hi);

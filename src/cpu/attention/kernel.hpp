@@ -41,8 +41,8 @@ concept Kernel = requires(K kernel, const Call& call, const Span& span, const Wo
 };
 
 /// A kernel may also take the first cached keys of an item as one run, without tiles or rules. It
-/// must then serve only spans whose rules `are_plain`, with one block to a head. The
-/// blocks' sums are 0 before a run, which is a multiple of `Slice::kKeyStep` keys.
+/// must then serve only spans whose rules `are_plain`, with one block to a head, and hide the keys
+/// past the end of a row's range itself. The blocks' sums are 0 before a run.
 template <class K>
 concept TakesPlainRuns = requires(K kernel, std::span<Block> blocks, const Region& keys) {
   kernel.attend_plain(blocks, keys);

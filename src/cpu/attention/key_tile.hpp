@@ -95,6 +95,14 @@ struct Region {
       visit(of_head + (*page++ * page_stride + skipped), index, std::min(end - index, room));
   }
 
+  /// Writes the addresses of its rows, and up to a vector more. The region must not be listed.
+  SPLITFUSE_INLINE void list_rows(const PagedRows& paged, const std::byte** rows) const {
+    const Stride stride(paged.row_stride);
+    for_each_run(paged, [&](const std::byte* first, int64_t index, int64_t count) {
+      stride.list(first, count, rows + index);
+    });
+  }
+
   /// Calls visit(page, row, index in the region) for each key of a list. To look for runs in it
   /// would cost more in wrong guesses than it saves.
   template <class Visit>
@@ -154,13 +162,6 @@ struct KeyTile : Region {
       if (from.rope) rope_rows[index] = from.rope.at(page, head, row);
       if (from.key_scale) key_scales[index] = load<float>(from.key_scale.at(page, head, row));
       if (from.value_scale) value_scales[index] = load<float>(from.value_scale.at(page, head, row));
-    });
-  }
-
-  SPLITFUSE_INLINE void list_rows(const PagedRows& paged, const std::byte** rows) const {
-    const Stride stride(paged.row_stride);
-    for_each_run(paged, [&](const std::byte* first, int64_t index, int64_t count) {
-      stride.list(first, count, rows + index);
     });
   }
 

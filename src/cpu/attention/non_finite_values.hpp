@@ -8,6 +8,21 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// Whether some of these rows hold only finite numbers. Their scales may be null.
+[[gnu::noinline]] inline bool are_finite(const PagedRows& values, int head,
+                                         const std::byte* const* rows, const float* scales,
+                                         KeyRange keys) {
+  Bits nan_check{};
+  with_decoder(values, head, [&](auto decode) {
+    for (int key = keys.lo; key < keys.hi; ++key) {
+      const float zero = scales != nullptr ? scales[key] * 128 * 0 : 0;
+      for (int64_t channel = 0; channel < values.dim; channel += kLanes)
+        nan_check |= as<Bits>(decode(rows[key], channel, values.dim) * zero);
+    }
+  });
+  return !std::isnan(sum_across(as<Floats>(nan_check))[0]);
+}
+
 /// A hidden key has the weight 0, but 0 x NaN is NaN. So where a tile hides keys from some rows,
 /// its value rows that are not finite are taken out, and added afterwards for the rows that see
 /// them. The other rows run the very same arithmetic as if those values had been finite.
@@ -19,18 +34,9 @@ class NonFiniteValues {
   /// Every row sees the `safe` keys. They always stay, or hidden ones would change their rounding.
   void take_from(KeyTile& tile, KeyRange safe) {
     const KeySource& source = tile.source();
-    const int64_t dim = source.values.dim;
     const auto is_finite = [&](int begin, int end) {
-      Bits nan_check{};
-      with_decoder(source.values, tile.head, [&](auto decode) {
-        for (int key = begin; key < end; ++key) {
-          const float zero = source.value_scale ? tile.value_scales[key] * 128 * 0 : 0;
-          for (int64_t channel = 0; channel < dim; channel += kLanes) {
-            nan_check |= as<Bits>(decode(tile.value_rows[key], channel, dim) * zero);
-          }
-        }
-      });
-      return !std::isnan(sum_across(as<Floats>(nan_check))[0]);
+      return are_finite(source.values, tile.head, tile.value_rows, tile.dynamic_value_scales(),
+                        {begin, end});
     };
     safe = safe & tile.keys;
     if (safe.empty()) safe = {tile.keys.hi, tile.keys.hi};

@@ -3,44 +3,47 @@
 #include <algorithm>
 
 #include "cpu/attention/key_tile.hpp"
+#include "cpu/attention/slice_sizes.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
-/// A few keys of one head, in any order.
+/// A few keys of one head.
 struct Slice {
-  static constexpr int kKeyStep = 16;
-  static constexpr int kMaxKeys = 64;
+  static constexpr int kKeyStep = SliceSizes::kLeastKeys;
+  static constexpr int kMaxKeys = SliceSizes::kMostKeys;
 
-  using Rows = const std::byte* [kMaxKeys];
+  /// Its own rows, and then the first of the next slice, to prefetch.
+  using Rows = const std::byte * [2 * kMaxKeys];
 
   alignas(kCacheLine) Rows keys;
   Rows values;
-  int32_t size;
+  int32_t size;  ///< A multiple of `kKeyStep`, with rows of zeros if need be.
   int32_t head;
+  KeyRange in_order;  ///< Its keys, or empty if they come from several streams.
 };
 
 /// Cuts a region into slices, for several heads. A core reads memory fastest from several places at
-/// once, so the region is read as equal streams, which take turns key by key.
+/// once, so most of the region is read as equal streams, which take turns key by key. The rest
+/// follows in order.
 class Slices {
+ public:
   /// Eight suit Ice Lake. Zen 5 reads its L3 cache a sixth faster with four.
   static constexpr int kStreams = Target::kSliceStreams;
-  using ByStream = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
-
- public:
   /// Float32 sums of so many keys, added slice by slice, lose at most 8e-6.
   static constexpr int kMaxKeys = 128 * Slice::kKeyStep;
 
-  /// Both sizes are positive multiples of `Slice::kKeyStep`. The region must not be listed.
-  Slices(const Region& region, int num_heads, int slice_keys)
+  /// The region must not be empty or listed. Only keys below `streams_end` may go out of order.
+  Slices(const Region& region, int32_t streams_end, int num_heads, SliceSizes sizes)
       : region_(region),
         keys_(region.source().keys),
         values_(region.source().values),
-        slice_keys_(slice_keys),
+        sizes_(sizes),
+        streamed_((region.keys & KeyRange{0, streams_end}).size() & -kStreamedStep),
         end_head_(region.head + num_heads),
-        heads_take_turns_(keys_.has_heads_side_by_side()),
+        heads_take_turns_(keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),
         head_(region.head) {}
 
-  /// Gives the last one again at the end. The two before it stay as they are.
+  /// Null at the end. The two before it stay as they are.
   SPLITFUSE_INLINE const Slice* next() {
     Slice* const slice = last_ == nullptr || last_ == &ring_[2] ? ring_ : last_ + 1;
     const bool has_head = last_ != nullptr && last_->head + 1 < end_head_;
@@ -48,29 +51,66 @@ class Slices {
       move_to_next_head(*last_, *slice);
     } else {
       if (done_ == region_.size()) {
-        if (!has_head) return last_;
+        if (!has_head) {
+          if (last_ != nullptr) append(*last_, *last_);
+          return nullptr;
+        }
         ++head_;
         done_ = turn_at_ = 0;
       }
-      take_keys(*slice);
+      done_ < streamed_ ? take_from_streams(*slice) : take_in_order(*slice);
     }
+    if (last_ != nullptr) append(*slice, *last_);
     return last_ = slice;
   }
 
  private:
+  /// Whole slices, in streams that reach the ends of small pages together.
+  static constexpr int kStreamedStep = std::max(kStreams * Slice::kKeyStep, Slice::kMaxKeys);
+  using ByStream = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
+
+  SPLITFUSE_INLINE void append(const Slice& from, Slice& to) const {
+    const int64_t last = from.size - kStreams;
+    for (int64_t key = 0, size = to.size, end = sizes_.values_ahead; key < end; key += kStreams) {
+      store(to.keys + size + key, load<ByStream>(from.keys + std::min(key, last)));
+      store(to.values + size + key, load<ByStream>(from.values + std::min(key, last)));
+    }
+  }
+
   SPLITFUSE_INLINE void move_to_next_head(const Slice& from, Slice& to) const {
+    if (!from.in_order.empty()) return list({region_.segment, from.in_order, from.head + 1}, to);
     const uintptr_t key_step = keys_.head_stride;
     const uintptr_t value_step = values_.head_stride;
     to.head = from.head + 1;
     to.size = from.size;
-    for (int64_t key = 0, size = from.size; key < size; key += kStreams) {
-      store(to.keys + key, load<ByStream>(from.keys + key) + key_step);
-      store(to.values + key, load<ByStream>(from.values + key) + value_step);
+    to.in_order = {};
+    for (int64_t key = 0, size = from.size; key < size; key += kAddresses) {
+      store(to.keys + key, load<Addresses>(from.keys + key) + key_step);
+      store(to.values + key, load<Addresses>(from.values + key) + value_step);
     }
   }
 
-  SPLITFUSE_INLINE void take_keys(Slice& slice) {
-    const int size = std::min(slice_keys_, region_.size() - done_);
+  SPLITFUSE_INLINE void take_in_order(Slice& slice) {
+    const int32_t first = region_.keys.lo + done_;
+    list({region_.segment, region_.keys & KeyRange{first, first + sizes_.slice}, head_}, slice);
+    done_ += slice.in_order.size();
+  }
+
+  [[gnu::noinline, gnu::flatten]] void list(const Region& part, Slice& slice) const {
+    part.list_rows(keys_, slice.keys);
+    part.list_rows(values_, slice.values);
+    slice.head = part.head;
+    slice.size = (part.size() + Slice::kKeyStep - 1) & -Slice::kKeyStep;
+    slice.in_order = part.keys;
+    const Addresses zeros = Addresses{} + reinterpret_cast<uintptr_t>(kZeroRow);
+    for (int key = part.size(); key < slice.size; key += kAddresses) {
+      store(slice.keys + key, zeros);
+      store(slice.values + key, zeros);
+    }
+  }
+
+  SPLITFUSE_INLINE void take_from_streams(Slice& slice) {
+    const int size = sizes_.slice;
     const uintptr_t key_step = keys_.row_stride;
     const uintptr_t value_step = values_.row_stride;
     for (int key = 0; key < size;) {
@@ -90,12 +130,13 @@ class Slices {
     }
     slice.head = head_;
     slice.size = size;
+    slice.in_order = {};
   }
 
   /// Finds the streams' next rows, and when the first of them will leave its page.
   [[gnu::noinline]] void turn_pages() {
     const Segment& segment = *region_.segment;
-    const int64_t length = region_.size() / kStreams;
+    const int64_t length = streamed_ / kStreams;
     int64_t room = length - done_ / kStreams;
     ByStream keys{};
     ByStream values{};
@@ -119,9 +160,11 @@ class Slices {
   Region region_;
   const PagedRows& keys_;
   const PagedRows& values_;
-  int slice_keys_;
+  SliceSizes sizes_;
+  int streamed_;
   int end_head_;
-  bool heads_take_turns_;  ///< At the same keys, where their rows lie side by side.
+  /// At the same keys, where the next head's rows follow in memory on those of a slice.
+  bool heads_take_turns_;
   int head_;
   int done_ = 0;  ///< Both count the keys of all streams.
   int turn_at_ = 0;

@@ -35,11 +35,11 @@ class TileWalk {
     }
   }
 
-  /// Takes the first cached keys out of the walk: a multiple of `step`, all below `end`.
-  Region take_cached(int32_t end, int step) {
+  /// Takes the cached keys below `end` out of the walk.
+  Region take_cached(int32_t end) {
     KeyRange& keys = segments_[1].keys;
     const int32_t first = keys.lo;
-    keys.lo += (keys & KeyRange{first, end}).size() / step * step;
+    keys.lo += (keys & KeyRange{first, end}).size();
     return {&segments_[1], {first, keys.lo}, item_.first_head};
   }
 

@@ -1,19 +1,20 @@
 #pragma once
 
-// The streaming kernel for a plain decode, which memory bounds. The keys that every row sees, with
-// their scores as they are, need no tiles. They go in slices so short that the next one fits the L1
-// cache too, and with so little between them that memory never waits:
+// The streaming kernel for a plain decode, which memory bounds. Cached keys whose scores stay as
+// they are need no tiles. They go in short slices, with so little between them that memory never
+// waits:
 //
-//     softmax(i) | scores(i + 1), fetching keys(i + 2) | values(i), fetching values(i + 1)
+//     softmax(i) | scores(i + 1), fetching later keys | values(i), fetching later values
 //
-// Tiles take the few keys that are left. Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake.
-// On Zen 5 they are that for keys in the L3 cache, and a twentieth faster from memory.
+// Tiles take the sinks and new keys. Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake. On
+// Zen 5 they are more than that for keys in the L3 cache, and a twentieth faster from memory.
 
 #include <algorithm>
 #include <bit>
 #include <span>
 #include <utility>
 
+#include "cpu/attention/non_finite_values.hpp"
 #include "cpu/attention/score_rules.hpp"
 #include "cpu/attention/slices.hpp"
 #include "cpu/kernels/pipelined_products.hpp"
@@ -44,36 +45,29 @@ class PipelinedKernel : public StreamingKernel {
 
   [[gnu::noinline, gnu::flatten]] void attend_plain(std::span<Block> blocks,
                                                     const Region& keys) const {
-    SliceWork work{call_.cache.keys, call_.cache.values, 0, work_.scores, work_.weights};
+    const SliceSizes sizes = SliceSizes::of(keys);
+    SliceWork work{call_.cache.keys, call_.cache.values, 0,
+                   work_.scores,     work_.weights,      sizes.fetches_whole_rows};
     const Stages stages = stages_for(blocks[0].num_rows);
-    // Even the shortest slices of wide rows crowd a Xeon's L1 cache, so those fetch half as far
-    // ahead.
-    const bool is_wide =
-        !Target::kPrefetchesToL1 && Slice::kKeyStep * call_.cache.bytes_per_key() > kMostSliceBytes;
-    const std::byte* halfway[Slice::kKeyStep];
-    const auto rows_of = [&](const Slice::Rows& now, const Slice::Rows& later,
-                             int count) -> SliceRows {
-      if (!is_wide) return {now, later, count};
-      store(halfway, load<Addresses>(now + kAddresses));
-      store(halfway + kAddresses, load<Addresses>(later));
-      return {now, halfway, count};
+    const auto score = [&](const Slice& slice) {
+      work.factor = call_.scale * kLog2E * scale_of(call_.cache.key_scale, slice.head);
+      stages.score(work, slice_queries(blocks[slice.head - keys.head]),
+                   {slice.keys, slice.keys + sizes.keys_ahead, slice.size});
     };
-    const auto score = [&](const Slice* slice, const Slice* later) {
-      work.factor = call_.scale * kLog2E * scale_of(call_.cache.key_scale, slice->head);
-      stages.score(work, slice_queries(blocks[slice->head - keys.head]),
-                   rows_of(slice->keys, later->keys, slice->size));
-    };
-    Slices slices(keys, static_cast<int>(blocks.size()), slice_keys());
+    Slices slices(keys, blocks[0].seen_by_all.hi, static_cast<int>(blocks.size()), sizes);
     const Slice* now = slices.next();
     const Slice* next = slices.next();
-    score(now, next);
-    for (bool is_last = false; !is_last;) {
-      is_last = next == now;
+    score(*now);
+    while (now != nullptr) {
       Block& block = blocks[now->head - keys.head];
-      stages.weigh(work, block, now->size);
-      const Slice* later = slices.next();
-      if (!is_last) score(next, later);
-      stages.add(work, block, rows_of(now->values, next->values, now->size), 0);
+      stages.weigh(work, block, *now);
+      const Slice* later = next != nullptr ? slices.next() : nullptr;
+      if (next != nullptr) score(*next);
+      if (hides_non_finite(block, *now)) {
+        add_row_by_row(stages, work, block, *now);
+      } else {
+        stages.add(work, block, {now->values, now->values + sizes.values_ahead, now->size}, 0);
+      }
       now = std::exchange(next, later);
     }
     for (const Block& block : blocks) finish_outputs(block);
@@ -83,11 +77,10 @@ class PipelinedKernel : public StreamingKernel {
   /// With more, arithmetic is the limit, and long tiles store the sums less often.
   static constexpr int kMaxRows = 8;
   static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
-  static constexpr int64_t kMostSliceBytes = Target::kSliceBytes;
 
   struct Stages {
     void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
-    void (*weigh)(const SliceWork& work, Block& block, int count);
+    void (*weigh)(const SliceWork& work, Block& block, const Slice& slice);
     void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows, int64_t channel);
   };
 
@@ -169,11 +162,29 @@ class PipelinedKernel : public StreamingKernel {
     return block.queries + (has_two_forms() ? block.width * words_.stride : 0);
   }
 
-  [[nodiscard]] int slice_keys() const {
-    int keys = Slice::kMaxKeys;
-    while (keys > Slice::kKeyStep && keys * call_.cache.bytes_per_key() > kMostSliceBytes)
-      keys /= 2;
-    return keys;
+  [[nodiscard]] SPLITFUSE_INLINE bool hides_non_finite(const Block& block,
+                                                       const Slice& slice) const {
+    const KeyRange keys = slice.in_order;
+    return keys.hi > block.seen_by_all.hi &&
+           !are_finite(call_.cache.values, slice.head, slice.values, nullptr,
+                       {std::max(block.seen_by_all.hi - keys.lo, 0), keys.size()});
+  }
+
+  /// A hidden key has the weight 0, but 0 x NaN is NaN. So each row in turn gets zeros for the
+  /// values that it does not see, and keeps its own part of the very same arithmetic.
+  [[gnu::noinline, gnu::cold]] void add_row_by_row(const Stages& stages, const SliceWork& work,
+                                                   const Block& block, const Slice& slice) const {
+    const int64_t dim = call_.value_dim;
+    Block copy = block;
+    copy.outputs = work_.staging;
+    for (int row = 0; row < block.num_rows; ++row) {
+      Slice::Rows seen;
+      for (int key = 0; key < slice.size; ++key)
+        seen[key] = slice.in_order.lo + key < block.hi[0][row] ? slice.values[key] : kZeroRow;
+      std::copy_n(block.outputs, block.num_rows * dim, copy.outputs);
+      stages.add(work, copy, {seen, seen, slice.size}, 0);
+      std::copy_n(copy.outputs + row * dim, dim, block.outputs + row * dim);
+    }
   }
 
   /// Puts the channels in order, and applies the head's scale.

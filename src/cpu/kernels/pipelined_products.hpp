@@ -28,6 +28,7 @@ struct SliceWork {
   float factor;  ///< Of the scores.
   float* scores;
   float* weights;
+  bool fetches_whole_rows;  ///< As `SliceSizes` has it.
 };
 
 /// Keys in pairs count a pair as one channel.
@@ -177,16 +178,53 @@ template <class S, bool Pairs>
 }
 
 template <class S, bool Pairs>
-[[gnu::noinline]] void weigh_slice(const SliceWork& work, Block& block, int count) {
+[[gnu::noinline]] void weigh_slice(const SliceWork& work, Block& block, const Slice& slice) {
+  if (!slice.in_order.empty()) {
+    const Ints first = counting<S::kWidth>(LaneIndices{}) + slice.in_order.lo;
+    const Ints end = block.hi[0] < slice.in_order.hi ? block.hi[0] : splat(slice.in_order.hi);
+    S::transform(work.scores, {0, slice.size}, [&](Floats score, int key, int /*vector*/) {
+      return first + key < end ? score : splat(-kInfinity);
+    });
+  }
   Softmax<S, Pairs, Slice::kKeyStep> softmax;
-  softmax.start_lazily(block, {0, count}, work.scores, work.weights);
+  softmax.start_lazily(block, {0, slice.size}, work.scores, work.weights);
   softmax.template finish<false>(block, nullptr);
 }
 
-/// Five or six rows have no registers to spare.
+/// Five or six rows have no registers to spare. One or two have so many that Zen 5 takes 128
+/// channels at once.
 constexpr Passes slice_passes_for(int rows) {
+  if (Target::kLongSlices && rows <= 2) return {4, 4};
   return rows == 5 || rows == 6 ? Passes{4, 0} : passes_for(rows <= 4 ? 4 : 8);
 }
+
+/// Prefetches some channels of rows, a pass's worth of four rows at a time. It finishes those rows
+/// before it goes on to the next four.
+template <class Decode, int Vectors>
+class ValueFetcher {
+ public:
+  SPLITFUSE_INLINE ValueFetcher(const std::byte* const* rows, int64_t begin, int64_t end)
+      : rows_(rows), begin_(begin), end_(end), channel_(begin) {}
+
+  SPLITFUSE_INLINE void fetch(int64_t row) const {
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
+      __builtin_prefetch(rows_[row] + (channel_ + vector * kLanes) * kChannelBytes<Decode>);
+  }
+
+  SPLITFUSE_INLINE void advance() {
+    channel_ += Vectors * kLanes;
+    const bool is_done = !Target::kLongSlices || channel_ == end_;
+    rows_ += is_done ? 4 : 0;
+    channel_ = is_done ? begin_ : channel_;
+  }
+
+ private:
+  const std::byte* const* rows_;
+  int64_t begin_;
+  int64_t end_;
+  int64_t channel_;
+};
 
 /// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
 /// does. The channels stay in the decoder's order.
@@ -197,21 +235,24 @@ template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Row
   const auto decode = Decode::of(work.values, 0);
   const int64_t dim = work.values.dim;
   const auto [now, later, count] = rows;
-  for (; kPasses.take((dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
+  int64_t end = channel;
+  while (kPasses.take((dim - end) / kLanes) == Vectors) end += Vectors * kLanes;
+  ValueFetcher<Decode, Vectors> fetcher(later, channel, end);
+  for (; channel < end; channel += Vectors * kLanes) {
+    if (!Target::kLongSlices || !work.fetches_whole_rows)
+      fetcher = {later, channel, channel + Vectors * kLanes};
     Floats sums[Rows][Vectors] = {};
     const float* weights = work.weights;
     int64_t first = 0;
     do {
       SPLITFUSE_UNROLL
       for (int64_t key = 0; key < 4; ++key) {
-        SPLITFUSE_UNROLL
-        for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
-          __builtin_prefetch(later[first + key] +
-                             (channel + vector * kLanes) * kChannelBytes<Decode>);
+        fetcher.fetch(key);
         if (Pairs && key % 2 == 1) continue;
         add_products<Pairs>(decode, now + first + key, channel, weights, sums);
         weights += std::bit_ceil(unsigned{Rows});
       }
+      fetcher.advance();
     } while ((first += 4) != count);
     settle(sums);
     float* output = block.outputs + channel;
