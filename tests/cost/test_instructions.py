@@ -8,12 +8,12 @@ import pytest
 
 # With GCC 12 and the avx2 kernels. After a change that is meant to move one, write the new count.
 COUNTS = {
-    "overhead": 36_200,
-    "decode": 678_000,
-    "decode-int8": 694_000,
-    "verify": 1_888_000,
-    "prefill": 13_640_000,
-    "prefill-float32": 14_610_000,
+    "overhead": 34_400,
+    "decode": 667_000,
+    "decode-int8": 676_000,
+    "verify": 1_950_000,
+    "prefill": 13_140_000,
+    "prefill-float32": 14_060_000,
 }
 
 

@@ -95,6 +95,29 @@ TEST(KnownAnswers, AHiddenNanChangesNoBitOfARowThatSeesAnInfinity) {
   for_each_isa([&] { EXPECT_EQ(first_row(1), first_row(kNaN)); });
 }
 
+TEST(KnownAnswers, DraftsSeeTheirOwnKeysAndNoLaterNanAtAnyLength) {
+  for (const int64_t drafts : {1, 2, 5, 8}) {
+    for (int64_t length = drafts; length < 150; ++length) {
+      SCOPED_TRACE(std::to_string(drafts) + " of " + std::to_string(length));
+      const Ramp ramp({drafts}, {length}, {.head_dim = 16});
+      std::vector<Ramp::Seen> rows;
+      for (auto count = static_cast<double>(length - drafts + 1); std::ssize(rows) < drafts;
+           ++count)
+        rows.push_back({(count - 1) / 2, count});
+      const auto check = [&] {
+        ramp.attend();
+        EXPECT_TRUE(ramp.saw(rows));
+      };
+      for_each_isa(check);
+      const int64_t page = (length - 1) / 16;
+      const int64_t row = (length - 1) % 16;
+      fill(ramp.values.slice(0, page, page + 1).slice(1, row, row + 1), {kNaN});
+      rows.back().mean = kNaN;
+      for_each_isa(check);
+    }
+  }
+}
+
 TEST(KnownAnswers, ANanQueryGivesNanAndHarmsNoOtherRow) {
   for (const int64_t length : {4, 16, 80}) {
     const Ramp ramp({length}, {length}, {.head_dim = 8});

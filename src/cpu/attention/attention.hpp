@@ -49,7 +49,7 @@ class Attention {
       start_blocks();
     }
     walk.narrow_to(seen_by_any_);
-    attend_tiles(walk, K::kReadsValuesLate ? queue : nullptr);
+    attend_tiles(walk, queue);
     finish_blocks();
   }
 
@@ -102,7 +102,6 @@ class Attention {
 
   void finish_blocks() {
     for (Block& block : blocks_) {
-      if (&block != &blocks_.back()) rows_.prefetch(*(&block + 1), call_.out);
       const float* outputs = kernel_.outputs_by_row(block);
       if (long_sums_.is_needed()) outputs = long_sums_.finish(block, outputs);
       rows_.finish(block, outputs, work_.value_words);
@@ -162,6 +161,8 @@ class Attention {
     for (Block& block : blocks_of(tile)) {
       if (block.seen == Seen::kHidden) continue;
       if (long_sums_.is_needed()) enter_stretch(block, long_sums_.stretch_of(tile));
+      // Its last products hide the wait for the place of its results.
+      if (tile.keys.hi >= block.seen_by_any.hi) rows_.prefetch(block, call_.out);
       K::with_shape(block, [&](auto shape) { attend_block<decltype(shape)>(block, tile); });
     }
     kernel_.catch_up();

@@ -57,7 +57,7 @@ class ItemRows {
   }
 
   template <class Byte>
-  void prefetch(const Block& block, const TokenArray<Byte>& array) const {
+  [[gnu::noinline]] void prefetch(const Block& block, const TokenArray<Byte>& array) const {
     if (span_.num_splits > 1) return;  // Its rows are few, and its results go to partials.
     const int64_t num_bytes = array.dim * size_of(array.dtype);
     for_each(block, [&](int /*row*/, const Token& token, int head) {
@@ -79,46 +79,34 @@ class ItemRows {
       block.bias_scale[vector] = splat(1.0F);
       block.center_score[vector] = splat(-0.0F);
     }
-    block.knows_tile_max = block.needs_masks = false;
-    block.seen_by_any = {};
-    block.seen_by_all = {0, INT32_MAX};
+    block.knows_tile_max = false;
     block.wanted_by = nullptr;
     block.token_bits = 0;
-    const Ints lane_rows = counting<1>(LaneIndices{}) & (block.width - 1);
-    for_each(block, [&](int row, const Token& token, int head) {
+    KeyRange by_any;
+    KeyRange by_all{0, INT32_MAX};
+    bool needs_masks = false;
+    for_each(block, [&](int row, const Token& token, int /*head*/) {
       const KeyRange visible = list_.entries_of(token.visible);
-      block.seen_by_any = block.seen_by_any | visible;
-      block.seen_by_all = block.seen_by_all & visible;
-      block.needs_masks |= token.needs_masks;
-      const int vector = row / kLanes;
-      const Ints is_row = lane_rows == row % kLanes;
-      const float slope = call_.alibi_slopes ? in_base_2(call_.alibi_slopes, head) : 0;
-      block.lo[vector] = is_row ? splat(visible.lo) : block.lo[vector];
-      block.hi[vector] = is_row ? splat(visible.hi) : block.hi[vector];
-      block.position[vector] = is_row ? splat(token.position) : block.position[vector];
-      block.slope[vector] = is_row ? splat(slope) : block.slope[vector];
-      block.max[vector] = is_row ? splat(-kInfinity) : block.max[vector];
-      if (list_.wanted_by != nullptr) {
-        // Blocks start at multiples of their width, so the tokens of one lie in one word.
-        const int64_t number = &token - (call_.tokens + span_.first_token);
-        const int32_t bit = 1 << number % KeyList::kTokensPerWord;
-        block.wanted_by = list_.wanted_by + number / KeyList::kTokensPerWord * list_.wanted_stride;
-        block.token_bits |= bit;
-        block.token_bit[vector] = is_row ? splat(bit) : block.token_bit[vector];
-      }
-      if (call_.bias_scales) {
-        const float scale = load_float(call_.bias_scales.at({}, head), call_.bias_scales.dtype);
-        block.bias_scale[vector] = is_row ? splat(scale) : block.bias_scale[vector];
-      }
-      if (call_.basis.center != nullptr) {
-        block.center_score[vector] =
-            is_row ? splat(center_score(token, head)) : block.center_score[vector];
-      }
+      by_any = by_any | visible;
+      by_all = by_all & visible;
+      needs_masks |= token.needs_masks;
+      set_lane(block.lo, row, visible.lo);
+      set_lane(block.hi, row, visible.hi);
+      set_lane(block.position, row, token.position);
+      set_lane(block.max, row, -kInfinity);
     });
+    block.seen_by_any = by_any;
+    block.seen_by_all = by_all;
+    block.needs_masks = needs_masks;
+    repeat_rows(block, block.lo, block.hi, block.position, block.max);
+    if (call_.alibi_slopes || call_.bias_scales || call_.basis.center != nullptr ||
+        list_.wanted_by != nullptr)
+      start_options(block);
   }
 
   /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
-  void load_queries(const Block& block, const KeyWords& words, float* queries) const {
+  [[gnu::noinline, gnu::flatten]] void load_queries(const Block& block, const KeyWords& words,
+                                                    float* queries) const {
     const bool is_padded = words.stride * (words.pairs ? 2 : 1) != call_.head_dim;
     std::fill(queries + (is_padded ? 0 : block.num_rows * words.stride),
               queries + block.width * words.stride, 0.0F);
@@ -140,6 +128,10 @@ class ItemRows {
 
   /// Normalises the block's sums, given as [row][stride], into the output or its partials.
   void finish(const Block& block, const float* outputs, int64_t stride) const {
+    const bool has_partials =
+        span_.is_shared || call_.tokens[span_.first_token].partials.count != 0;
+    if (!has_partials && !call_.sink_logits && !call_.basis && !call_.lse)
+      return finish_plainly(block, outputs, stride);
     const bool may_be_shifted = call_.bias || call_.sink_logits;
     // They go to one partial only.
     const bool has_logits = call_.sink_logits && item_.key_split == 0 && !span_.is_shared;
@@ -176,14 +168,68 @@ class ItemRows {
   }
 
  private:
+  template <class Vector, class Number>
+  SPLITFUSE_INLINE static void set_lane(Vector* vectors, int row, Number number) {
+    store(reinterpret_cast<std::byte*>(vectors) + row * sizeof(number), number);
+  }
+
+  /// A narrow block has several lanes to a row. They get what the first has.
+  template <class... Vector>
+  SPLITFUSE_INLINE static void repeat_rows(const Block& block, Vector*... vectors) {
+    if (block.width >= kLanes) return;
+    const Bits rows = as<Bits>(counting<1>(LaneIndices{}) & (block.width - 1));
+    const auto repeat = [&](auto& vector) {
+      float table[16] = {};
+      store(table, vector);
+      store(&vector, look_up(table, rows));
+    };
+    (repeat(*vectors), ...);
+  }
+
+  [[gnu::noinline]] void start_options(Block& block) const {
+    for_each(block, [&](int row, const Token& token, int head) {
+      if (call_.alibi_slopes) set_lane(block.slope, row, in_base_2(call_.alibi_slopes, head));
+      if (const TokenInput& scales = call_.bias_scales)
+        set_lane(block.bias_scale, row, load_float(scales.at({}, head), scales.dtype));
+      if (call_.basis.center != nullptr)
+        set_lane(block.center_score, row, center_score(token, head));
+      if (list_.wanted_by == nullptr) return;
+      // Blocks start at multiples of their width, so the tokens of one lie in one word.
+      const int64_t number = &token - (call_.tokens + span_.first_token);
+      const int32_t bit = 1 << number % KeyList::kTokensPerWord;
+      block.wanted_by = list_.wanted_by + number / KeyList::kTokensPerWord * list_.wanted_stride;
+      block.token_bits |= bit;
+      set_lane(block.token_bit, row, bit);
+    });
+    repeat_rows(block, block.slope, block.bias_scale, block.center_score, block.token_bit);
+  }
+
+  /// The same numbers as `finish` gives, sooner.
+  [[gnu::noinline, gnu::flatten]] void finish_plainly(const Block& block, const float* outputs,
+                                                      int64_t stride) const {
+    const TokenOutput out = call_.out;  // A copy stays in registers.
+    with_float_decoder(out.dtype, [&]<class T>(Decoder<T> /*decode*/) {
+      for_each(block, [&](int row, const Token& token, int head) {
+        const float sum = block.sum_of(row);
+        narrow_scaled(outputs + row * stride, out.dim, sum == 0 ? 0 : 1 / sum, 0.0F,
+                      reinterpret_cast<T*>(out.at(token.place, head)));
+      });
+    });
+  }
+
   /// Both its parts, as floats or as they are.
   SPLITFUSE_INLINE void read_query(const Token& token, int head, bool pairs,
                                    std::byte* query) const {
     const int64_t element = pairs ? 2 : 4;
+    constexpr int64_t kVectorBytes = sizeof(Floats);
     const auto copy = [&](const TokenInput& from, std::byte* to) {
       const std::byte* source = from.at(token.place, head);
       if (pairs) {
-        std::memcpy(to, source, from.dim * element);
+        const int64_t num_bytes = from.dim * element;
+        int64_t at = 0;
+        for (; at + kVectorBytes <= num_bytes; at += kVectorBytes)
+          store(to + at, load(source + at));
+        if (at < num_bytes) std::memcpy(to + at, source + at, num_bytes - at);
       } else {
         widen_row(source, from.dtype, from.dim, reinterpret_cast<float*>(to));
       }

@@ -74,7 +74,8 @@ class TileWalk {
                                                 const Following& following) const {
     const TileWalk* walk = this;
     const auto go_on = [&] {
-      if (!next.keys.empty() || tile.segment->keys.size() <= 2 * tile_keys_) return;
+      const bool is_brief = reads_values_late && tile.segment->keys.size() <= 2 * tile_keys_;
+      if (!next.keys.empty() || is_brief) return;
       if (const TileWalk* other = following()) next = (walk = other)->first();
     };
     if (!is_batched(tile)) {

@@ -109,14 +109,19 @@ inline void widen_row(const std::byte* source, DType dtype, int64_t dim, float* 
 }
 
 /// target = factor * source. Adding `zero` = +0 turns -0 into +0, and -0 changes nothing.
+template <class T>
+SPLITFUSE_INLINE void narrow_scaled(const float* source, int64_t dim, float factor, float zero,
+                                    T* target) {
+  const auto scaled = [=](Floats numbers) { return fma(numbers, splat(factor), splat(zero)); };
+  int64_t at = 0;
+  for (; at + kLanes <= dim; at += kLanes) narrow(target + at, scaled(load(source + at)));
+  if (at < dim) narrow(target + at, scaled(widen(source + at, dim - at)), dim - at);
+}
+
 inline void narrow_scaled_row(const float* source, int64_t dim, float factor, float zero,
                               std::byte* target, DType dtype) {
-  with_decoder(dtype, [=](auto decode) {
-    auto* elements = reinterpret_cast<typename decltype(decode)::Element*>(target);
-    for (int64_t channel = 0; channel < dim; channel += kLanes) {
-      const Floats value = fma(widen(source + channel, dim - channel), splat(factor), splat(zero));
-      narrow(elements + channel, value, dim - channel);
-    }
+  with_decoder(dtype, [=]<class T>(Decoder<T> /*decode*/) {
+    narrow_scaled(source, dim, factor, zero, reinterpret_cast<T*>(target));
   });
 }
 
