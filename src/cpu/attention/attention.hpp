@@ -39,9 +39,9 @@ class Attention {
   /// With a queue, the end of this item fetches the start of the worker's next.
   void run(ItemQueue* queue) {
     TileWalk walk(call_, item_, list_, kernel_.tile_keys());
-    if (TakesPlainRuns<K> && list_.keys == nullptr) {
+    if constexpr (TakesPlainRuns<K>) {
       start_blocks();
-      if constexpr (TakesPlainRuns<K>) attend_plain_run(walk);
+      attend_plain_run(walk);
       prefetch_opening(walk);
     } else {
       // This arrives as the queries load.
@@ -96,7 +96,7 @@ class Attention {
       left.keys.lo = part.keys.hi = std::min(left.keys.lo + stretch_keys(), left.keys.hi);
       if (long_sums_.is_needed())
         for (Block& block : blocks_) enter_stretch(block, long_sums_.stretch_of(part));
-      kernel_.attend_plain(blocks_, part);
+      kernel_.attend_plain(blocks_, part, list_.stands_for);
     }
   }
 

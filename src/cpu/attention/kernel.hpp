@@ -44,8 +44,9 @@ concept Kernel = requires(K kernel, const Call& call, const Span& span, const Wo
 /// must then serve only spans whose rules `are_plain`, with one block to a head, and hide the keys
 /// past the end of a row's range itself. The blocks' sums are 0 before a run.
 template <class K>
-concept TakesPlainRuns = requires(K kernel, std::span<Block> blocks, const Region& keys) {
-  kernel.attend_plain(blocks, keys);
+concept TakesPlainRuns = requires(K kernel, std::span<Block> blocks, const Region& keys,
+                                  const KeyList& list) {
+  kernel.attend_plain(blocks, keys, list.stands_for);
 };
 
 SPLITFUSE_TARGET_END

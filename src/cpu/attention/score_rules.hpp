@@ -14,6 +14,20 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// Gives each key its share of the weight of those that were skipped: see `KeyList::stands_for`.
+template <class S>
+[[gnu::noinline]] void add_skipped(const Block& block, const float* stands_for, KeyRange keys,
+                                   float* scores) {
+  Floats extra[S::kVectorsPerKey];
+  for (int lane = 0; lane < S::kVectorsPerKey * kLanes; ++lane) {
+    const int row = std::min(lane % S::kWidth, block.num_rows - 1);
+    extra[lane / kLanes][lane % kLanes] = stands_for[block.first_row + row];
+  }
+  S::transform(scores, keys, [&](Floats score, int /*key*/, int vector) {
+    return extra[vector] > -kInfinity ? log2_add_exp2(extra[vector], score) : score;
+  });
+}
+
 /// Scores are powers of 2 here, and a hidden key's is -inf whatever its product was.
 class ScoreRules {
  public:
@@ -28,8 +42,7 @@ class ScoreRules {
                          : INT32_MAX) {}
 
   /// Whether no rule below but the rows' ranges applies to the span, and those all start together.
-  /// Unless a head skips keys, a kernel may then take those that all rows see without asking the
-  /// rules.
+  /// A kernel may then do without the rules, if it hides keys and calls `add_skipped` itself.
   static bool are_plain(const Call& call, const Span& span) {
     const std::span tokens(call.tokens + span.first_token, span.num_tokens);
     return call.softcap == 0 && !call.alibi_slopes && !call.selected &&
@@ -80,7 +93,7 @@ class ScoreRules {
     if (applies(call_.softcap != 0)) cap<S>(block, keys, scores);
     if (applies(call_.alibi_slopes && !tile.segment->is_sinks)) add_alibi<S>(block, keys, scores);
     if (applies(list_.stands_for != nullptr && !tile.segment->is_sinks))
-      add_skipped<S>(block, keys, scores);
+      add_skipped<S>(block, list_.stands_for, keys, scores);
     if (applies(block.seen == Seen::kMixed)) {
       if (block.is_masked && block.needs_masks) masks_.apply<S>(block, tile, real, scores);
       if (block.is_masked && block.wanted_by != nullptr)
@@ -119,18 +132,6 @@ class ScoreRules {
     S::transform(scores, keys, [&](Floats score, int key, int vector) {
       const Ints distance = block.position[vector] - S::by_key(positions_ + key);
       return fma(-block.slope[vector], abs(__builtin_convertvector(distance, Floats)), score);
-    });
-  }
-
-  template <class S>
-  [[gnu::noinline]] void add_skipped(const Block& block, KeyRange keys, float* scores) const {
-    Floats extra[S::kVectorsPerKey];
-    for (int lane = 0; lane < S::kVectorsPerKey * kLanes; ++lane) {
-      const int row = std::min(lane % S::kWidth, block.num_rows - 1);
-      extra[lane / kLanes][lane % kLanes] = list_.stands_for[block.first_row + row];
-    }
-    S::transform(scores, keys, [&](Floats score, int /*key*/, int vector) {
-      return extra[vector] > -kInfinity ? log2_add_exp2(extra[vector], score) : score;
     });
   }
 

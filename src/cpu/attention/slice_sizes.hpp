@@ -13,7 +13,7 @@ inline bool seems_cached(const Region& region) {
   using Clock = std::chrono::steady_clock;
   constexpr int kLeastKeys = 256;                      // Beside fewer, the clock would show.
   constexpr std::chrono::nanoseconds kLongestHit{90};  // Hits take about 35, and misses over 130.
-  if (region.size() < kLeastKeys) return false;
+  if (region.size() < kLeastKeys || region.is_listed()) return false;
   // The CPU may have fetched the start of a page when it read the page before.
   const int32_t key = region.keys.lo + region.size() / 2 + 11;
   const auto [page, row] = region.segment->place_of(key);

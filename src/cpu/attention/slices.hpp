@@ -24,7 +24,7 @@ struct Slice {
 
 /// Cuts a region into slices, for several heads. A core reads memory fastest from several places at
 /// once, so most of the region is read as equal streams, which take turns key by key. The rest
-/// follows in order.
+/// follows in order, as do the keys of a list.
 class Slices {
  public:
   /// Eight suit Ice Lake. Zen 5 reads its L3 cache a sixth faster with four.
@@ -32,13 +32,15 @@ class Slices {
   /// Float32 sums of so many keys, added slice by slice, lose at most 8e-6.
   static constexpr int kMaxKeys = 128 * Slice::kKeyStep;
 
-  /// The region must not be empty or listed. Only keys below `streams_end` may go out of order.
+  /// The region must not be empty. Only keys below `streams_end` may go out of order.
   Slices(const Region& region, int32_t streams_end, int num_heads, SliceSizes sizes)
       : region_(region),
         keys_(region.source().keys),
         values_(region.source().values),
         sizes_(sizes),
-        streamed_((region.keys & KeyRange{0, streams_end}).size() & -kStreamedStep),
+        streamed_(region.is_listed()
+                      ? 0
+                      : (region.keys & KeyRange{0, streams_end}).size() & -kStreamedStep),
         end_head_(region.head + num_heads),
         heads_take_turns_(keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),
         head_(region.head) {}
@@ -97,8 +99,17 @@ class Slices {
   }
 
   [[gnu::noinline, gnu::flatten]] void list(const Region& part, Slice& slice) const {
-    part.list_rows(keys_, slice.keys);
-    part.list_rows(values_, slice.values);
+    if (part.is_listed()) {
+      // Copies stay in registers.
+      part.for_each_listed([&slice, keys = keys_, values = values_, head = part.head](
+                               int64_t page, int64_t row, int index) {
+        slice.keys[index] = keys.at(page, head, row);
+        slice.values[index] = values.at(page, head, row);
+      });
+    } else {
+      part.list_rows(keys_, slice.keys);
+      part.list_rows(values_, slice.values);
+    }
     slice.head = part.head;
     slice.size = (part.size() + Slice::kKeyStep - 1) & -Slice::kKeyStep;
     slice.in_order = part.keys;

@@ -43,11 +43,11 @@ class PipelinedKernel : public StreamingKernel {
     arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_, slice_queries(block));
   }
 
-  [[gnu::noinline, gnu::flatten]] void attend_plain(std::span<Block> blocks,
-                                                    const Region& keys) const {
+  [[gnu::noinline, gnu::flatten]] void attend_plain(std::span<Block> blocks, const Region& keys,
+                                                    const float* stands_for) const {
     const SliceSizes sizes = SliceSizes::of(keys);
-    SliceWork work{call_.cache.keys, call_.cache.values, 0,
-                   work_.scores,     work_.weights,      sizes.fetches_whole_rows};
+    SliceWork work{call_.cache.keys, call_.cache.values,      0, work_.scores, work_.weights,
+                   stands_for,       sizes.fetches_whole_rows};
     const Stages stages = stages_for(blocks[0].num_rows);
     const auto score = [&](const Slice& slice) {
       work.factor = call_.scale * kLog2E * scale_of(call_.cache.key_scale, slice.head);

@@ -7,6 +7,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "cpu/attention/score_rules.hpp"
 #include "cpu/attention/slices.hpp"
 #include "cpu/attention/softmax.hpp"
 #include "cpu/kernels/streaming_scores.hpp"
@@ -28,6 +29,7 @@ struct SliceWork {
   float factor;  ///< Of the scores.
   float* scores;
   float* weights;
+  const float* stands_for;  ///< As the item's `KeyList` has it.
   bool fetches_whole_rows;  ///< As `SliceSizes` has it.
 };
 
@@ -180,6 +182,8 @@ template <class S, bool Pairs>
 template <class S, bool Pairs>
 [[gnu::noinline]] void weigh_slice(const SliceWork& work, Block& block, const Slice& slice) {
   if (!slice.in_order.empty()) {
+    if (work.stands_for != nullptr)
+      add_skipped<S>(block, work.stands_for, {0, slice.size}, work.scores);
     const Ints first = counting<S::kWidth>(LaneIndices{}) + slice.in_order.lo;
     const Ints end = block.hi[0] < slice.in_order.hi ? block.hi[0] : splat(slice.in_order.hi);
     S::transform(work.scores, {0, slice.size}, [&](Floats score, int key, int /*vector*/) {
