@@ -180,7 +180,7 @@ class ItemRows {
     const Bits rows = as<Bits>(counting<1>(LaneIndices{}) & (block.width - 1));
     const auto repeat = [&](auto& vector) {
       float table[16] = {};
-      store(table, vector);
+      store(table, as<Floats>(vector));
       store(&vector, look_up(table, rows));
     };
     (repeat(*vectors), ...);
