@@ -46,9 +46,11 @@ function(splitfuse_compile_per_target result source)
     if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND target MATCHES "^(avx|amx)")
       # GCC would park loop counters in vector and mask registers, where they queue behind the
       # products. It would also copy small structs as vectors, which waits for all earlier stores.
+      # Without the last three, it moves sums from register to register in inner loops, or spills them.
       target_compile_options(${objects} PRIVATE
         -mtune-ctrl=^inter_unit_moves_to_vec,^inter_unit_moves_from_vec
-        -ffixed-k0 -ffixed-k3 -ffixed-k4 -ffixed-k5 -ffixed-k6 -ffixed-k7 -fno-tree-slp-vectorize)
+        -ffixed-k0 -ffixed-k3 -ffixed-k4 -ffixed-k5 -ffixed-k6 -ffixed-k7 -fno-tree-slp-vectorize
+        -fno-tree-coalesce-vars -fno-gcse -fweb)
     endif()
     list(APPEND all_${stem} $<TARGET_OBJECTS:${objects}>)
   endforeach()
