@@ -19,10 +19,21 @@ inline constexpr int kPassRows = (kVectorsPerRead<Decode> <= 2 && Target::kConve
 template <>
 inline constexpr int kPassRows<Decoder<float>> = Target::kFloatPassRows;
 
+/// A block of 9 to 12 rows takes them in one pass, since a second would convert each value again
+/// for a few products. Only the float formats have such passes, which are slow to compile.
+template <class Decode>
+inline constexpr int kWholeBlockRows = kPassRows<Decode> == 8 &&
+                                               (std::is_same_v<Decode, Decoder<float>> ||
+                                                std::is_same_v<Decode, Decoder<Float16>> ||
+                                                std::is_same_v<Decode, Decoder<BFloat16>> ||
+                                                std::is_same_v<Decode, UnzippingDecoder>)
+                                           ? 12
+                                           : 0;
+
 /// Of channels in a pass. Narrow vectors need all the accumulators to hide the latency of their
 /// products, however few the rows.
 constexpr int value_vectors(int rows) {
-  return kAccumulators / (Target::kFillsAccumulators && rows < 3 ? rows : std::max(rows, 4));
+  return kAccumulators / (Target::kFillsAccumulators && rows < 3 ? rows : std::clamp(rows, 4, 8));
 }
 
 /// Cuts a row's channels into passes.
@@ -45,7 +56,7 @@ struct Passes {
 };
 
 constexpr Passes passes_for(int rows) {
-  return {value_vectors(rows), Target::kSpareVectors / (rows > 4 ? 2 : 1)};
+  return {value_vectors(rows), Target::kSpareVectors / ((rows + 3) / 4)};
 }
 
 /// For the prefetcher: of all the passes at one key, or pair of keys. Spare vectors add a round.
@@ -106,7 +117,9 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
     ahead.before_loop(kRun);
     SPLITFUSE_UNROLL
     for (int step = 0; step < kRun; weight += to_next[step++ % 2], values += kKeys) {
-      if (step % kPerBurst == 0) {
+      if constexpr (Rows > 8) {
+        if (step % 2 == 0) ahead.in_loop(3);  // The rounds of three passes of four rows.
+      } else if (step % kPerBurst == 0) {
         ahead.in_loop(kPerBurst * kRounds / kBursts);
         if constexpr (kBursts > 1) ahead.in_loop(kPerBurst);
       }
@@ -155,13 +168,25 @@ template <bool Pairs, int Rows, int Vectors = value_vectors(Rows), class Decode>
 
 /// Adds to all the block's sums from `first_row` on: `Rows` rows at a time, and then the rest.
 template <bool Pairs, class Decode, int Rows = kPassRows<Decode>>
-[[gnu::noinline]] void add_values(Decode decode, const WeightedValues& from,
-                                  Prefetcher::Cursor& cursor, int first_row = 0) {
+[[gnu::noinline]] void add_rows(Decode decode, const WeightedValues& from,
+                                Prefetcher::Cursor& cursor, int first_row = 0) {
   const int end_row = from.block.num_rows - (from.block.num_rows - first_row) % Rows;
   if (first_row < end_row) add_passes<Pairs, Rows>(decode, from, first_row, end_row, cursor);
   if constexpr (Rows > 1) {
     if (end_row == from.block.num_rows) return;
-    add_values<Pairs, Decode, std::min(Rows - 1, 4)>(decode, from, cursor, end_row);
+    add_rows<Pairs, Decode, std::min(Rows - 1, 4)>(decode, from, cursor, end_row);
+  }
+}
+
+/// Adds to all the block's sums.
+template <bool Pairs, class Decode, int Rows = kWholeBlockRows<Decode>>
+SPLITFUSE_INLINE void add_values(Decode decode, const WeightedValues& from,
+                                 Prefetcher::Cursor& cursor) {
+  if constexpr (Rows > 8) {
+    if (from.block.num_rows == Rows) return add_passes<Pairs, Rows>(decode, from, 0, Rows, cursor);
+    add_values<Pairs, Decode, Rows - 1>(decode, from, cursor);
+  } else {
+    add_rows<Pairs>(decode, from, cursor);
   }
 }
 
