@@ -13,6 +13,7 @@
 #include "cpu/attention/kernel.hpp"
 #include "cpu/attention/long_sums.hpp"
 #include "cpu/attention/non_finite_values.hpp"
+#include "cpu/attention/results.hpp"
 #include "cpu/attention/score_rules.hpp"
 #include "cpu/attention/slices.hpp"
 #include "cpu/attention/tile_walk.hpp"
@@ -101,10 +102,15 @@ class Attention {
   }
 
   void finish_blocks() {
+    const Results results(call_, item_, rows_);
+    if (kernel_.row_stride() == 1 && !long_sums_.is_needed() && results.can_write_columns()) {
+      for (const Block& block : blocks_) results.write_columns(block);
+      return;
+    }
     for (Block& block : blocks_) {
       const float* outputs = kernel_.outputs_by_row(block);
       if (long_sums_.is_needed()) outputs = long_sums_.finish(block, outputs);
-      rows_.finish(block, outputs, work_.value_words);
+      results.write_rows(block, outputs, work_.value_words);
     }
   }
 

@@ -1,11 +1,9 @@
 #pragma once
 
-// A work item's rows: whose they are, where their queries come from and where their results go.
+// A work item's rows: whose they are, and where their queries come from.
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <utility>
 
 #include "backend/call.hpp"
 #include "backend/key_list.hpp"
@@ -37,6 +35,10 @@ struct KeyWords {
   int stride;
 };
 
+inline float in_base_2(const TokenInput& per_head, int head) {
+  return to_base_2(load_float(per_head.at({}, head), per_head.dtype));
+}
+
 class ItemRows {
  public:
   ItemRows(const Call& call, const WorkItem& item, const KeyList& list)
@@ -56,14 +58,37 @@ class ItemRows {
     }
   }
 
+  /// Calls visit(row in the block, its address in the array) for each of the block's rows.
+  template <class Byte, class Visit>
+  SPLITFUSE_INLINE void for_each_in(const TokenArray<Byte>& array, const Block& block,
+                                    const Visit& visit) const {
+    if (span_.is_shared) {
+      return for_each(block, [&](int row, const Token& token, int head) {
+        visit(row, array.at(token.place, head));
+      });
+    }
+    // One request's tokens are evenly spaced, which spares four products for each row.
+    const int group = call_.group;
+    const int64_t to_next_head = array.head_stride;
+    const int64_t to_next_token =
+        array.row_stride + array.index_stride - (group - 1) * to_next_head;
+    auto member = static_cast<int32_t>(block.first_row % group);
+    Byte* address = array.at(call_.tokens[span_.first_token + block.first_row / group].place,
+                             block.head * group + member);
+    visit(0, address);
+    for (int row = 1, end = block.num_rows; row < end; ++row) {
+      member = member + 1 == group ? 0 : member + 1;
+      visit(row, address += member == 0 ? to_next_token : to_next_head);
+    }
+  }
+
   template <class Byte>
   [[gnu::noinline]] void prefetch(const Block& block, const TokenArray<Byte>& array) const {
     if (span_.num_splits > 1) return;  // Its rows are few, and its results go to partials.
     const int64_t num_bytes = array.dim * size_of(array.dtype);
-    for_each(block, [&](int /*row*/, const Token& token, int head) {
-      const std::byte* row = array.at(token.place, head);
+    for_each_in(array, block, [=](int /*row*/, const std::byte* address) {
       for (int64_t offset = 0; offset < num_bytes; offset += kCacheLine) {
-        __builtin_prefetch(row + offset);
+        __builtin_prefetch(address + offset);
       }
       asm volatile("");  // GCC drops a function that does nothing but prefetch.
     });
@@ -104,6 +129,12 @@ class ItemRows {
       start_options(block);
   }
 
+  /// Whether `load_queries` would only copy them.
+  [[nodiscard]] bool are_stored_as(const KeyWords& words) const {
+    return call_.q.dtype == (words.pairs ? DType::kBFloat16 : DType::kFloat32) &&
+           call_.q.dim == words.stride * (words.pairs ? 2 : 1) && !call_.basis.rotates;
+  }
+
   /// Writes the block's queries as [width][depth.stride] words, padded with zeros.
   [[gnu::noinline, gnu::flatten]] void load_queries(const Block& block, const KeyWords& words,
                                                     float* queries) const {
@@ -123,47 +154,6 @@ class ItemRows {
         std::memmove(rope_line, rope, call_.cache.rope.dim * element);
         std::fill(rope, rope_line, std::byte{0});
       }
-    });
-  }
-
-  /// Normalises the block's sums, given as [row][stride], into the output or its partials.
-  void finish(const Block& block, const float* outputs, int64_t stride) const {
-    const bool has_partials =
-        span_.is_shared || call_.tokens[span_.first_token].partials.count != 0;
-    if (!has_partials && !call_.sink_logits && !call_.basis && !call_.lse)
-      return finish_plainly(block, outputs, stride);
-    const bool may_be_shifted = call_.bias || call_.sink_logits;
-    // They go to one partial only.
-    const bool has_logits = call_.sink_logits && item_.key_split == 0 && !span_.is_shared;
-    for_each(block, [&](int row, const Token& token, int head) {
-      float sum = block.sum_of(row);
-      float largest = block.max_of(row);
-      const float weight_of_keys = sum;
-      if (sum != 0 && call_.softcap == 0) largest += block.center_score[row / kLanes][row % kLanes];
-      const float kept =
-          has_logits ? add_logit(in_base_2(call_.sink_logits, head), largest, sum) : 1;
-      std::byte* out = nullptr;
-      DType dtype = DType::kFloat32;
-      if (token.partials.count == 0) {
-        out = call_.out.at(token.place, head);
-        dtype = call_.out.dtype;
-        if (call_.lse) store(call_.lse.at(token.place, head), to_lse(largest, sum, may_be_shifted));
-      } else {
-        const int64_t partial_index =
-            token.partials.row(head, call_.num_q_heads) + token.first_split + item_.key_split;
-        out = reinterpret_cast<std::byte*>(call_.partial_outs + partial_index * call_.value_dim);
-        call_.partial_weights[partial_index] = {to_lse(largest, 1, may_be_shifted), sum};
-      }
-      const float factor = sum == 0 ? 0 : kept / sum;
-      const float* sums = outputs + row * stride;
-      float plain[limits::kMaxHeadDim];
-      if (call_.basis) {
-        std::copy_n(std::exchange(sums, plain), call_.value_dim, plain);
-        leave_basis(RowBasis::of_values(call_.basis, block.head), weight_of_keys, plain,
-                    call_.value_dim);
-      }
-      // The sign of a zero could come from a hidden key, so it is dropped.
-      narrow_scaled_row(sums, call_.value_dim, factor, 0.0F, out, dtype);
     });
   }
 
@@ -204,19 +194,6 @@ class ItemRows {
     repeat_rows(block, block.slope, block.bias_scale, block.center_score, block.token_bit);
   }
 
-  /// The same numbers as `finish` gives, sooner.
-  [[gnu::noinline, gnu::flatten]] void finish_plainly(const Block& block, const float* outputs,
-                                                      int64_t stride) const {
-    const TokenOutput out = call_.out;  // A copy stays in registers.
-    with_float_decoder(out.dtype, [&]<class T>(Decoder<T> /*decode*/) {
-      for_each(block, [&](int row, const Token& token, int head) {
-        const float sum = block.sum_of(row);
-        narrow_scaled(outputs + row * stride, out.dim, sum == 0 ? 0 : 1 / sum, 0.0F,
-                      reinterpret_cast<T*>(out.at(token.place, head)));
-      });
-    });
-  }
-
   /// Both its parts, as floats or as they are.
   SPLITFUSE_INLINE void read_query(const Token& token, int head, bool pairs,
                                    std::byte* query) const {
@@ -248,22 +225,6 @@ class ItemRows {
           fma(widen(query + at, call_.head_dim - at), widen(center + at, call_.head_dim - at), sum);
     }
     return sum_across(sum)[0] * (call_.scale * kLog2E);
-  }
-
-  /// A sink logit is a key with that score and no value. It comes last, since under a large one the
-  /// softmax would drop all the weights that make the output. Returns what it does to those
-  /// weights.
-  static float add_logit(float logit, float& largest, float& sum) {
-    if (logit == -kInfinity) return 1;
-    const float top = std::max(largest, logit);
-    const float kept = std::exp2(largest - top);
-    sum = sum * kept + std::exp2(logit - top);
-    largest = top;
-    return kept;
-  }
-
-  static float in_base_2(const TokenInput& per_head, int head) {
-    return to_base_2(load_float(per_head.at({}, head), per_head.dtype));
   }
 
   const Call& call_;

@@ -140,8 +140,15 @@ class MatrixKernel {
   }
 
   void load_columns(const ItemRows& rows, const Block& block) const {
-    rows.load_queries(block, words_, work_.staging);
-    transpose(work_.staging, block.width, words_.stride, block.queries);
+    if (!rows.are_stored_as(words_)) {
+      rows.load_queries(block, words_, work_.staging);
+      return transpose(work_.staging, block.width, words_.stride, block.queries);
+    }
+    const std::byte* stored[kMaxWidth];
+    std::fill_n(stored, kMaxWidth, kZeroRow);
+    rows.for_each_in(call_.q, block, [&](int row, const std::byte* query) { stored[row] = query; });
+    transpose_rows([&](int64_t row) { return stored[row]; }, block.width, words_.stride,
+                   block.queries);
   }
 
   void pack_tile_keys(const KeyTile& tile, Prefetcher::Cursor& ahead) const {

@@ -103,14 +103,15 @@ template <bool Pairs, class Decode>
   }
 }
 
-/// target[column][row] = source[row][column], for sizes that are whole vectors.
-inline void transpose(const float* source, int num_rows, int num_columns, float* target) {
+/// target[column][row] = that word of the bytes at row_at(row), for sizes that are whole vectors.
+template <class RowAt>
+[[gnu::noinline]] void transpose_rows(RowAt row_at, int num_rows, int num_columns, float* target) {
   for (int64_t row = 0; row < num_rows; row += kLanes) {
     for (int64_t column = 0; column < num_columns; column += kLanes) {
       Floats square[kLanes];
       SPLITFUSE_UNROLL
       for (int line = 0; line < kLanes; ++line) {
-        square[line] = load(source + (row + line) * num_columns + column);
+        square[line] = load(row_at(row + line) + 4 * column);
       }
       transpose(square);
       SPLITFUSE_UNROLL
@@ -119,6 +120,12 @@ inline void transpose(const float* source, int num_rows, int num_columns, float*
       }
     }
   }
+}
+
+inline void transpose(const float* source, int num_rows, int num_columns, float* target) {
+  transpose_rows(
+      [=](int64_t row) { return reinterpret_cast<const std::byte*>(source + row * num_columns); },
+      num_rows, num_columns, target);
 }
 
 SPLITFUSE_TARGET_END

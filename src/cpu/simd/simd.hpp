@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 #include <utility>
 
 #include SPLITFUSE_TARGET_HEADER
@@ -138,11 +139,22 @@ SPLITFUSE_INLINE Floats widen(const int8_t* source) {
 }
 SPLITFUSE_INLINE void narrow(float* target, Floats value) { store(target, value); }
 
+/// Rounds to a type of 16 bits, in the low half of each lane.
+template <class T>
+SPLITFUSE_INLINE Bits narrow_to_bits(Floats value) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Bits bits = as<Bits>(value);
+    const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return as<Ints>(abs(value)) > 0x7F800000 ? Bits{} + 0x7FC0 : rounded;
+  } else {
+    T halves[kLanes];
+    narrow(halves, value);
+    return __builtin_convertvector(load<Halves>(halves), Bits);
+  }
+}
+
 SPLITFUSE_INLINE void narrow(BFloat16* target, Floats value) {
-  const Bits bits = as<Bits>(value);
-  const Bits rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  const Bits kept_nan = as<Ints>(abs(value)) > 0x7F800000 ? Bits{} + 0x7FC0 : rounded;
-  store(target, __builtin_convertvector(kept_nan, Halves));
+  store(target, __builtin_convertvector(narrow_to_bits<BFloat16>(value), Halves));
 }
 
 /// Rounds ties to even and saturates. NaN gives 0.
