@@ -40,7 +40,7 @@ SPLITFUSE_INLINE Floats hadamard_lanes(Floats x, std::integer_sequence<int, Lane
 
 /// Those among a few vectors, which it then stores.
 template <int Count>
-SPLITFUSE_INLINE void hadamard_vectors(Floats (&x)[Count], float* first) {
+SPLITFUSE_INLINE void hadamard_vectors(Floats (&x)[Count], float* first, int stride = kLanes) {
   SPLITFUSE_UNROLL
   for (int distance = 1; distance < Count; distance *= 2) {
     SPLITFUSE_UNROLL
@@ -52,7 +52,7 @@ SPLITFUSE_INLINE void hadamard_vectors(Floats (&x)[Count], float* first) {
     }
   }
   SPLITFUSE_UNROLL
-  for (int index = 0; index < Count; ++index) store(first + index * kLanes, x[index]);
+  for (int index = 0; index < Count; ++index) store(first + index * stride, x[index]);
 }
 
 /// The stages from `distance` on, a `Unit` of channels at a time.
@@ -113,6 +113,22 @@ void rotate(float* row, int dim) {
   });
 }
 
+/// The stages from `distance` on, for `size` vectors. Each pass over them takes up to `Count`.
+template <int Count = kAccumulators>
+SPLITFUSE_INLINE void hadamard_passes(float* vectors, int size, int distance) {
+  for (; distance * Count <= size; distance *= Count) {
+    for (int at = 0; at < size;
+         at = (at + 1 + (Count - 1) * distance) & ~((Count - 1) * distance)) {
+      Floats x[Count];
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < Count; ++index)
+        x[index] = load(vectors + (at + index * distance) * kLanes);
+      hadamard_vectors(x, vectors + at * kLanes, distance * kLanes);
+    }
+  }
+  if constexpr (Count > 2) hadamard_passes<Count / 2>(vectors, size, distance);
+}
+
 /// A vector of rows at once, given as [channel][row]. They have at least eight channels.
 inline void rotate_columns(float* columns, int dim) {
   for_each_turn(dim, [&](int channel, int size, const float* signs, float factor) {
@@ -124,7 +140,7 @@ inline void rotate_columns(float* columns, int dim) {
         x[index] = load(first + (at + index) * kLanes) * (signs[at + index] * factor);
       hadamard_vectors(x, first + at * kLanes);
     }
-    hadamard_stages<Floats>(first, size * kLanes, 8 * kLanes);
+    hadamard_passes(first, size, 8);
   });
 }
 

@@ -4,6 +4,7 @@
 // and serves only a call that asks for it. Tiles that a block does not see whole stay exact.
 
 #include <algorithm>
+#include <optional>
 
 #include "cpu/kernels/amx_products.hpp"
 #include "cpu/kernels/int8_rounding.hpp"
@@ -127,19 +128,53 @@ class Int8MatrixKernel : public RoundingMatrixKernel<Exact> {
   bool is_rounded(const Block& block, const KeyTile& tile) {
     return this->rounds_once(block, tile, [&] {
       this->forget_packing();
-      with_values<false>(tile, false, [&](auto /*pairs*/, auto decode) {
-        pack_values<false>(tile, decode, packed_values_);
-      });
-      if (!values_.round(tile, packed_values_, int8_values_)) return false;
-      pack_keys(tile, floats_, work_.of_kernel, ahead_);
-      if (!keys_.round(tile, floats_, work_.of_kernel, !call_.basis.rotates, work_.staging,
-                       int8_keys_))
-        return false;
+      if (!round_values(tile) || !round_keys(tile)) return false;
       if constexpr (Target::kAmx) {  // The values follow the keys.
         const int words = kMaxTileKeys * (byte_words_ + work_.value_words / 4);
         transpose_squares(int8_keys_, words / kSquare, ahead_, 0);
       }
       return true;
+    });
+  }
+
+  /// Plain rows of 16 bits are rounded where they lie. As floats they would not fit the L1 cache.
+  /// Gives nothing for other rows.
+  template <class Round>
+  static std::optional<bool> round_in_place(const PagedRows& paged, const KeyTile::Rows& rows,
+                                            const Round& round) {
+    std::optional<bool> fits;
+    if (paged.dim % kLine != 0) return fits;
+    with_first_that_reads<Decoder<BFloat16>, Decoder<Float16>>(paged, 0, [&](auto decode) {
+      fits = round([&rows, decode](int key, int channel) { return decode(rows[key], channel); });
+    });
+    return fits;
+  }
+
+  bool round_values(const KeyTile& tile) {
+    const auto round = [&](auto stored) { return values_.round(tile, stored, int8_values_); };
+    if (const auto fits = round_in_place(tile.source().values, tile.value_rows, round))
+      return *fits;
+    with_values<false>(tile, false, [&](auto /*pairs*/, auto decode) {
+      pack_values<false>(tile, decode, packed_values_);
+    });
+    return round([packed = packed_values_](int key, int channel) {
+      return load(packed + value_offset(kMaxTileKeys, key, channel));
+    });
+  }
+
+  bool round_keys(const KeyTile& tile) {
+    const auto round = [&](auto stored) {
+      return keys_.round(tile, floats_, stored, !call_.basis.rotates, work_.staging, int8_keys_);
+    };
+    if (!tile.source().rope) {
+      if (const auto fits = round_in_place(tile.source().keys, tile.key_rows, round)) {
+        ahead_.advance(packing_rounds(tile, floats_));
+        return *fits;
+      }
+    }
+    pack_keys(tile, floats_, work_.of_kernel, ahead_);
+    return round([packed = work_.of_kernel, words = floats_](int key, int word) {
+      return load(packed + key_offset(words, key, word));
     });
   }
 

@@ -53,13 +53,14 @@ class Int8Keys {
     return static_cast<int>(round_up(channels / 4, Target::kAmx ? kLine : 1));
   }
 
-  /// From the tile as `pack_keys` leaves it in floats. False if a key is not finite.
+  /// stored(key, word) gives a vector of floats. False if a key is not finite.
   /// `columns` is room for a vector of keys.
-  [[gnu::noinline]] bool round(const KeyTile& tile, const KeyWords& words, const float* packed,
+  template <class Stored>
+  [[gnu::noinline]] bool round(const KeyTile& tile, const KeyWords& words, Stored stored,
                                bool rotates, float* columns, float* target) {
     const float* scales = tile.dynamic_key_scales();
     const auto read = [&](int key, int word) {
-      const Floats numbers = load(packed + key_offset(words, key, word));
+      const Floats numbers = stored(key, word);
       return scales == nullptr ? numbers : numbers * scales[key];
     };
     for (int word = 0; word < words.stride; word += kLanes) {
@@ -101,14 +102,15 @@ class Int8Keys {
 /// own step, which suits outliers as a rotation would, and lets exact tiles add to the same sums.
 class Int8Values {
  public:
-  /// From the tile as `pack_values` leaves it in floats. False if a value is not finite, or is so
+  /// stored(key, channel) gives a vector of floats. False if a value is not finite, or is so
   /// much smaller than the others that those steps would swamp it, as that of an attention sink is.
-  [[gnu::noinline]] bool round(const KeyTile& tile, const float* packed, float* target) {
+  template <class Stored>
+  [[gnu::noinline]] bool round(const KeyTile& tile, Stored stored, float* target) {
     const int keys = tile.size();
     const int dim = tile.source().values.dim;
     const float* scales = tile.dynamic_value_scales();
     const auto read = [&](int key, int channel) {
-      const Floats numbers = load(packed + value_offset(keys, key, channel));
+      const Floats numbers = stored(key, channel);
       return scales == nullptr ? numbers : numbers * scales[key];
     };
     Floats largest[limits::kMaxHeadDim / kLanes];
