@@ -11,9 +11,7 @@ SPLITFUSE_TARGET_BEGIN
 /// Times one read, to tell the CPU's caches from memory. No result may depend on the answer.
 inline bool seems_cached(const Region& region) {
   using Clock = std::chrono::steady_clock;
-  constexpr int kLeastKeys = 256;                      // Beside fewer, the clock would show.
   constexpr std::chrono::nanoseconds kLongestHit{90};  // Hits take about 35, and misses over 130.
-  if (region.size() < kLeastKeys || region.is_listed()) return false;
   // The CPU may have fetched the start of a page when it read the page before.
   const int32_t key = region.keys.lo + region.size() / 2 + 11;
   const auto [page, row] = region.segment->place_of(key);
@@ -23,29 +21,61 @@ inline bool seems_cached(const Region& region) {
   return Clock::now() - start < kLongestHit;
 }
 
-/// How a region is cut into slices, and how far ahead they are prefetched. All count keys.
+/// How a region is cut into slices, and in what order those are read. Only the size of a slice
+/// changes the rounding, so it follows from the size of a key alone.
 struct SliceSizes {
   static constexpr int kLeastKeys = 16;
   static constexpr int kMostKeys = 64;
+  static constexpr int kLongestBatch = Target::kLongSlices ? 8 : 1;
 
-  int slice;  ///< Only this changes the rounding, so it follows from the size of a key alone.
-  int keys_ahead;
-  int values_ahead;  ///< From `keys_ahead` to `slice`.
-  /// Whether values are fetched row by row, though their passes each take only some channels.
-  bool fetches_whole_rows;
+  // These count keys.
+  int slice = kMostKeys;
+  int keys_ahead;         ///< The lead of the prefetches.
+  int values_ahead;       ///< From `keys_ahead` to `slice`.
+  int piece = kMostKeys;  ///< The passes over the values end so many before they go on.
+  // And these slices.
+  int batch = 1;  ///< All their keys are read, and then all their values.
+  int heads = 1;  ///< Those of so many heads take turns piece by piece.
+  bool is_cached = false;
 
-  static SliceSizes of(const Region& region) {
+  static SliceSizes of(const Region& region, int num_heads, int block_width) {
     const auto keys_in = [&](uint64_t num_bytes) {
       const auto keys = std::bit_floor(num_bytes / region.source().bytes_per_key());
       return std::clamp(static_cast<int>(keys), Target::kSliceStreams, kMostKeys);
     };
     const int far = keys_in(Target::kBytesAhead);
     // On a Xeon a slice is as long as the prefetches' lead, so that two fit the L1 cache.
-    if (!Target::kLongSlices) return {std::max(far, kLeastKeys), far, far, false};
-    if (!seems_cached(region)) return {kMostKeys, far, kMostKeys, true};
-    // For keys in the L3 cache, that lead would cost Zen 5 up to a fifth.
-    const int near = keys_in(Target::kBytesAhead / 8);
-    return {kMostKeys, near, near, false};
+    if (!Target::kLongSlices)
+      return {.slice = std::max(far, kLeastKeys), .keys_ahead = far, .values_ahead = far};
+
+    // The rest is for Zen 5. Beside few keys, the clock would show.
+    const SliceSizes scattered{.keys_ahead = far, .values_ahead = kMostKeys};
+    if (region.is_listed() || region.size() < 4 * kMostKeys) return scattered;
+    if (seems_cached(region)) {
+      const int near = keys_in(Target::kBytesAhead / 8);  // The far lead would cost up to a fifth.
+      return {.keys_ahead = near, .values_ahead = near, .is_cached = true};
+    }
+
+    // Memory delivers fastest to streams that go on in address order, with a short lead.
+    const PagedRows& keys = region.source().keys;
+    if (keys.row_stride == keys.row_bytes) {
+      const int piece = keys_in(Target::kBytesAhead / 2);
+      const int lead = std::min(piece * 3 / 2, kMostKeys);
+      return {.keys_ahead = lead, .values_ahead = lead, .piece = piece, .batch = kLongestBatch};
+    }
+    // In tokens-first pages that order goes across the heads, in pieces that cost arithmetic. They
+    // pay for few rows, where the item's heads lie in long stretches.
+    constexpr int64_t kLeastStretch = 2048;
+    if (!keys.has_heads_side_by_side() || block_width > 4 ||
+        num_heads * keys.row_bytes < std::min(keys.row_stride, kLeastStretch))
+      return scattered;
+    const int piece = std::max(keys_in(Target::kBytesAhead / 8), kLanes / block_width);
+    const int lead = std::max(keys_in(Target::kBytesAhead / num_heads), piece);
+    return {.keys_ahead = lead,
+            .values_ahead = lead,
+            .piece = piece,
+            .batch = kLongestBatch / num_heads * num_heads,
+            .heads = num_heads};
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "cpu/attention/key_tile.hpp"
 #include "cpu/attention/slice_sizes.hpp"
@@ -12,7 +13,7 @@ struct Slice {
   static constexpr int kKeyStep = SliceSizes::kLeastKeys;
   static constexpr int kMaxKeys = SliceSizes::kMostKeys;
 
-  /// Its own rows, and then the first of the next slice, to prefetch.
+  /// Its own rows, and then the first of a later slice, to prefetch.
   using Rows = const std::byte * [2 * kMaxKeys];
 
   alignas(kCacheLine) Rows keys;
@@ -34,7 +35,8 @@ class Slices {
 
   /// The region must not be empty. Only keys below `streams_end` may go out of order.
   Slices(const Region& region, int32_t streams_end, int num_heads, SliceSizes sizes)
-      : region_(region),
+      : ring_end_(ring_ + std::max(sizes.batch + sizes.heads, 3)),
+        region_(region),
         keys_(region.source().keys),
         values_(region.source().values),
         sizes_(sizes),
@@ -42,19 +44,21 @@ class Slices {
                       ? 0
                       : (region.keys & KeyRange{0, streams_end}).size() & -kStreamedStep),
         end_head_(region.head + num_heads),
-        heads_take_turns_(keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),
+        heads_take_turns_(sizes.heads > 1 ||
+                          keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),
         head_(region.head) {}
 
-  /// Null at the end. The two before it stay as they are.
+  /// Null at the end. It completes the slice that came `sizes.heads` before it. That one, its batch
+  /// and at least two slices stay as they are.
   SPLITFUSE_INLINE const Slice* next() {
-    Slice* const slice = last_ == nullptr || last_ == &ring_[2] ? ring_ : last_ + 1;
+    Slice* const slice = last_ == nullptr ? ring_ : after(last_);
     const bool has_head = last_ != nullptr && last_->head + 1 < end_head_;
     if (has_head && heads_take_turns_) {
       move_to_next_head(*last_, *slice);
     } else {
       if (done_ == region_.size()) {
         if (!has_head) {
-          if (last_ != nullptr) append(*last_, *last_);
+          while (num_open_ != 0) complete_with(*open_);
           return nullptr;
         }
         ++head_;
@@ -62,7 +66,7 @@ class Slices {
       }
       done_ < streamed_ ? take_from_streams(*slice) : take_in_order(*slice);
     }
-    if (last_ != nullptr) append(*slice, *last_);
+    if (num_open_++ == sizes_.heads) complete_with(*slice);
     return last_ = slice;
   }
 
@@ -71,7 +75,12 @@ class Slices {
   static constexpr int kStreamedStep = std::max(kStreams * Slice::kKeyStep, Slice::kMaxKeys);
   using ByStream = uintptr_t __attribute__((vector_size(kStreams * sizeof(uintptr_t))));
 
-  SPLITFUSE_INLINE void append(const Slice& from, Slice& to) const {
+  SPLITFUSE_INLINE Slice* after(Slice* slice) { return slice + 1 == ring_end_ ? ring_ : slice + 1; }
+
+  /// Gives the oldest open slice its rows to prefetch.
+  SPLITFUSE_INLINE void complete_with(const Slice& from) {
+    Slice& to = *std::exchange(open_, after(open_));
+    --num_open_;
     const int64_t last = from.size - kStreams;
     for (int64_t key = 0, size = to.size, end = sizes_.values_ahead; key < end; key += kStreams) {
       store(to.keys + size + key, load<ByStream>(from.keys + std::min(key, last)));
@@ -164,10 +173,13 @@ class Slices {
     turn_at_ = done_ + static_cast<int>(room) * kStreams;
   }
 
-  Slice ring_[3];
+  Slice ring_[std::max(2 * SliceSizes::kLongestBatch, 3)];
   ByStream next_keys_{};
   ByStream next_values_{};
+  const Slice* ring_end_;
   Slice* last_ = nullptr;
+  Slice* open_ = ring_;  ///< The first of those that have nothing to prefetch yet.
+  int num_open_ = 0;
   Region region_;
   const PagedRows& keys_;
   const PagedRows& values_;

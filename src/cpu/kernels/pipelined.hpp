@@ -2,22 +2,17 @@
 
 // The streaming kernel for a plain decode, which memory bounds. Cached keys whose scores stay as
 // they are need no tiles. They go in short slices, with so little between them that memory never
-// waits:
+// waits. Tiles take the sinks and new keys.
 //
-//     softmax(i) | scores(i + 1), fetching later keys | values(i), fetching later values
-//
-// Tiles take the sinks and new keys. Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake. On
-// Zen 5 they are more than that for keys in the L3 cache, and a twentieth faster from memory.
+// Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake. On Zen 5 they are more than that for
+// keys in the L3 cache, and an eighth faster from memory.
 
 #include <algorithm>
 #include <bit>
 #include <span>
-#include <utility>
 
-#include "cpu/attention/non_finite_values.hpp"
 #include "cpu/attention/score_rules.hpp"
-#include "cpu/attention/slices.hpp"
-#include "cpu/kernels/pipelined_products.hpp"
+#include "cpu/kernels/slice_pipeline.hpp"
 #include "cpu/kernels/streaming.hpp"
 
 SPLITFUSE_TARGET_BEGIN
@@ -28,6 +23,10 @@ class PipelinedKernel : public StreamingKernel {
 
   static bool serves(const Call& call, const Span& span) {
     return reads(call, call.rows_of(span)) && ScoreRules::are_plain(call, span);
+  }
+  static int64_t scratch_words(const Workspace& work) {
+    return std::max<int64_t>(StreamingKernel::scratch_words(work),
+                             SliceSizes::kLongestBatch * kMaxRows * work.value_words);
   }
 
   PipelinedKernel(const Call& call, const Workspace& work, int64_t num_rows)
@@ -40,35 +39,21 @@ class PipelinedKernel : public StreamingKernel {
   void load_queries(const ItemRows& rows, const Block& block) const {
     StreamingKernel::load_queries(rows, block);
     if (!has_two_forms()) return;
-    arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_, slice_queries(block));
+    arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_,
+                     block.queries + slice_queries_at(block));
   }
 
   [[gnu::noinline, gnu::flatten]] void attend_plain(std::span<Block> blocks, const Region& keys,
                                                     const float* stands_for) const {
-    const SliceSizes sizes = SliceSizes::of(keys);
-    SliceWork work{call_.cache.keys, call_.cache.values,      0, work_.scores, work_.weights,
-                   stands_for,       sizes.fetches_whole_rows};
-    const Stages stages = stages_for(blocks[0].num_rows);
-    const auto score = [&](const Slice& slice) {
-      work.factor = call_.scale * kLog2E * scale_of(call_.cache.key_scale, slice.head);
-      stages.score(work, slice_queries(blocks[slice.head - keys.head]),
-                   {slice.keys, slice.keys + sizes.keys_ahead, slice.size});
-    };
-    Slices slices(keys, blocks[0].seen_by_all.hi, static_cast<int>(blocks.size()), sizes);
-    const Slice* now = slices.next();
-    const Slice* next = slices.next();
-    score(*now);
-    while (now != nullptr) {
-      Block& block = blocks[now->head - keys.head];
-      stages.weigh(work, block, *now);
-      const Slice* later = next != nullptr ? slices.next() : nullptr;
-      if (next != nullptr) score(*next);
-      if (hides_non_finite(block, *now)) {
-        add_row_by_row(stages, work, block, *now);
-      } else {
-        stages.add(work, block, {now->values, now->values + sizes.values_ahead, now->size}, 0);
-      }
-      now = std::exchange(next, later);
+    // Heads that lie side by side are read together, up to a batch of them.
+    const bool in_groups = Target::kLongSlices && call_.cache.keys.has_heads_side_by_side();
+    const size_t most = in_groups ? SliceSizes::kLongestBatch : blocks.size();
+    for (size_t first = 0; first < blocks.size(); first += most) {
+      const std::span group = blocks.subspan(first, std::min(most, blocks.size() - first));
+      const Region region{keys.segment, keys.keys, group[0].head};
+      const auto sizes = SliceSizes::of(region, static_cast<int>(group.size()), group[0].width);
+      SlicePipeline(call_, work_, stages_for(group[0], sizes.is_cached), sizes, group, stands_for)
+          .run(region);
     }
     for (const Block& block : blocks) finish_outputs(block);
   }
@@ -77,12 +62,6 @@ class PipelinedKernel : public StreamingKernel {
   /// With more, arithmetic is the limit, and long tiles store the sums less often.
   static constexpr int kMaxRows = 8;
   static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
-
-  struct Stages {
-    void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
-    void (*weigh)(const SliceWork& work, Block& block, const Slice& slice);
-    void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows, int64_t channel);
-  };
 
   static bool reads(const Call& call, int64_t num_rows) {
     const auto reads_part = [&](const PagedRows& rows) {
@@ -95,11 +74,6 @@ class PipelinedKernel : public StreamingKernel {
     // Values that lie in the keys would leave memory idle for half of the time.
     return !call.cache.rope && !call.cache.values_in_keys && reads_part(call.cache.keys) &&
            reads_part(call.cache.values);
-  }
-
-  /// Of these formats only fp8 has scales, and then one for a whole head.
-  static float scale_of(const PagedRows& scales, int head) {
-    return scales ? load<float>(scales.at(0, head, 0)) : 1;
   }
 
   template <int Rows, class Use>
@@ -115,16 +89,18 @@ class PipelinedKernel : public StreamingKernel {
   }
 
   template <int Rows = kIsAvailable ? kMaxRows : 0>
-  [[nodiscard]] SPLITFUSE_INLINE Stages stages_for(int num_rows) const {
-    if constexpr (Rows > 0)
-      return num_rows < Rows ? stages_for<Rows - 1>(num_rows) : stages_of<Rows>();
+  [[nodiscard]] SPLITFUSE_INLINE SliceStages stages_for(const Block& block, bool is_cached) const {
+    if constexpr (Rows > 0) {
+      return block.num_rows < Rows ? stages_for<Rows - 1>(block, is_cached)
+                                   : stages_of<Rows>(block, is_cached);
+    }
     return {};
   }
 
   template <int Rows>
-  [[nodiscard]] SPLITFUSE_INLINE Stages stages_of() const {
+  [[nodiscard]] SPLITFUSE_INLINE SliceStages stages_of(const Block& block, bool is_cached) const {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
-    Stages stages{nullptr, weigh_slice<S, false>, nullptr};
+    SliceStages stages{.weigh = weigh_slice<S, false>, .queries_at = slice_queries_at(block)};
     with_slice_decoder<Rows>(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
       if constexpr (Rows > 4 && kReadsWords<Decode>) {
         stages.score = score_slice_by_quads<S, false>;
@@ -132,10 +108,10 @@ class PipelinedKernel : public StreamingKernel {
         stages.score = score_slice<S, Rows, Decode>;
       }
     });
-    with_slice_decoder<Rows>(call_.cache.values, may_unzip(call_.cache.values),
-                             [&]<class Decode>(Decode /*decode*/) {
-                               stages.add = add_slice_for<false, Rows, Decode>(call_.value_dim);
-                             });
+    with_slice_decoder<Rows>(
+        call_.cache.values, may_unzip(call_.cache.values), [&]<class Decode>(Decode /*decode*/) {
+          stages.add = add_slice_for<false, Rows, Decode>(call_.value_dim, is_cached);
+        });
     if constexpr (Target::kBf16Dot) {
       if (words_.pairs) stages.score = score_slice<S, Rows, StoredPairs>;
       if constexpr (Rows > 4) {
@@ -145,7 +121,7 @@ class PipelinedKernel : public StreamingKernel {
     if constexpr (kMayPair<S>) {
       if (pairs_values(Rows)) {
         stages.weigh = weigh_slice<S, true>;
-        stages.add = add_slice_for<true, Rows, Decoder<BFloat16>>(call_.value_dim);
+        stages.add = add_slice_for<true, Rows, Decoder<BFloat16>>(call_.value_dim, is_cached);
       }
     }
     return stages;
@@ -158,33 +134,8 @@ class PipelinedKernel : public StreamingKernel {
   [[nodiscard]] bool pairs_values(int num_rows) const {
     return num_rows > 1 && values_in_pairs(call_, call_.cache);
   }
-  [[nodiscard]] float* slice_queries(const Block& block) const {
-    return block.queries + (has_two_forms() ? block.width * words_.stride : 0);
-  }
-
-  [[nodiscard]] SPLITFUSE_INLINE bool hides_non_finite(const Block& block,
-                                                       const Slice& slice) const {
-    const KeyRange keys = slice.in_order;
-    return keys.hi > block.seen_by_all.hi &&
-           !are_finite(call_.cache.values, slice.head, slice.values, nullptr,
-                       {std::max(block.seen_by_all.hi - keys.lo, 0), keys.size()});
-  }
-
-  /// A hidden key has the weight 0, but 0 x NaN is NaN. So each row in turn gets zeros for the
-  /// values that it does not see, and keeps its own part of the very same arithmetic.
-  [[gnu::noinline, gnu::cold]] void add_row_by_row(const Stages& stages, const SliceWork& work,
-                                                   const Block& block, const Slice& slice) const {
-    const int64_t dim = call_.value_dim;
-    Block copy = block;
-    copy.outputs = work_.staging;
-    for (int row = 0; row < block.num_rows; ++row) {
-      Slice::Rows seen;
-      for (int key = 0; key < slice.size; ++key)
-        seen[key] = slice.in_order.lo + key < block.hi[0][row] ? slice.values[key] : kZeroRow;
-      std::copy_n(block.outputs, block.num_rows * dim, copy.outputs);
-      stages.add(work, copy, {seen, seen, slice.size}, 0);
-      std::copy_n(copy.outputs + row * dim, dim, block.outputs + row * dim);
-    }
+  [[nodiscard]] int slice_queries_at(const Block& block) const {
+    return has_two_forms() ? block.width * words_.stride : 0;
   }
 
   /// Puts the channels in order, and applies the head's scale.
@@ -193,7 +144,7 @@ class PipelinedKernel : public StreamingKernel {
     if (pairs_values(block.num_rows)) zip_outputs<kUnzippedRun<true, Decoder<BFloat16>>>(block);
     if (!call_.cache.value_scale) return;
     float* const end = block.outputs + block.num_rows * call_.value_dim;
-    const float scale = scale_of(call_.cache.value_scale, block.head);
+    const float scale = scale_of_head(call_.cache.value_scale, block.head);
     for (float* at = block.outputs; at < end; at += kLanes) store(at, load(at) * scale);
   }
 

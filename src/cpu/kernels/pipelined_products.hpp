@@ -22,7 +22,14 @@ struct SliceRows {
   int64_t count;
 };
 
-/// What the products of all slices have in common.
+/// The part of a slice whose values are added now.
+struct SlicePiece {
+  int64_t first_key = 0;
+  bool is_last = true;
+  float* sums = nullptr;  ///< Where the slice's sums wait for its next piece.
+};
+
+/// What the products take besides their rows.
 struct SliceWork {
   const PagedRows& keys;
   const PagedRows& values;
@@ -30,7 +37,7 @@ struct SliceWork {
   float* scores;
   float* weights;
   const float* stands_for;  ///< As the item's `KeyList` has it.
-  bool fetches_whole_rows;  ///< As `SliceSizes` has it.
+  SlicePiece piece{};
 };
 
 /// Keys in pairs count a pair as one channel.
@@ -202,9 +209,9 @@ constexpr Passes slice_passes_for(int rows) {
   return rows == 5 || rows == 6 ? Passes{4, 0} : passes_for(rows <= 4 ? 4 : 8);
 }
 
-/// Prefetches some channels of rows, a pass's worth of four rows at a time. It finishes those rows
-/// before it goes on to the next four.
-template <class Decode, int Vectors>
+/// Prefetches some channels of rows, a pass's worth of four rows at a time. With `WholeRows`, it
+/// finishes those rows before it goes on to the next four, though a pass takes only some channels.
+template <class Decode, int Vectors, bool WholeRows>
 class ValueFetcher {
  public:
   SPLITFUSE_INLINE ValueFetcher(const std::byte* const* rows, int64_t begin, int64_t end)
@@ -218,7 +225,7 @@ class ValueFetcher {
 
   SPLITFUSE_INLINE void advance() {
     channel_ += Vectors * kLanes;
-    const bool is_done = !Target::kLongSlices || channel_ == end_;
+    const bool is_done = !WholeRows || channel_ == end_;
     rows_ += is_done ? 4 : 0;
     channel_ = is_done ? begin_ : channel_;
   }
@@ -231,22 +238,31 @@ class ValueFetcher {
 };
 
 /// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
-/// does. The channels stay in the decoder's order.
-template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
+/// does. The channels stay in the decoder's order. Only `FromMemory` does it take a piece of a
+/// slice, whose sums go on from those of the piece before and so come to the same bits.
+template <bool FromMemory, bool Pairs, int Rows, class Decode,
+          int Vectors = slice_passes_for(Rows).usual>
 [[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
                                  int64_t channel) {
   constexpr Passes kPasses = slice_passes_for(Rows);
+  constexpr int kWidth = std::bit_ceil(unsigned{Rows});
   const auto decode = Decode::of(work.values, 0);
   const int64_t dim = work.values.dim;
   const auto [now, later, count] = rows;
   int64_t end = channel;
   while (kPasses.take((dim - end) / kLanes) == Vectors) end += Vectors * kLanes;
-  ValueFetcher<Decode, Vectors> fetcher(later, channel, end);
+  ValueFetcher<Decode, Vectors, FromMemory> fetcher(later, channel, end);
   for (; channel < end; channel += Vectors * kLanes) {
-    if (!Target::kLongSlices || !work.fetches_whole_rows)
-      fetcher = {later, channel, channel + Vectors * kLanes};
+    if (!FromMemory) fetcher = {later, channel, end};
     Floats sums[Rows][Vectors] = {};
     const float* weights = work.weights;
+    if (FromMemory && work.piece.first_key != 0) {
+      weights += work.piece.first_key / (Pairs ? 2 : 1) * kWidth;
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < Rows * Vectors; ++index)
+        sums[index / Vectors][index % Vectors] =
+            load(work.piece.sums + channel * Rows + index * kLanes);
+    }
     int64_t first = 0;
     do {
       SPLITFUSE_UNROLL
@@ -254,11 +270,18 @@ template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Row
         fetcher.fetch(key);
         if (Pairs && key % 2 == 1) continue;
         add_products<Pairs>(decode, now + first + key, channel, weights, sums);
-        weights += std::bit_ceil(unsigned{Rows});
+        weights += kWidth;
       }
       fetcher.advance();
     } while ((first += 4) != count);
     settle(sums);
+    if (FromMemory && !work.piece.is_last) {
+      float* const kept = work.piece.sums + channel * Rows;
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < Rows * Vectors; ++index)
+        store(kept + index * kLanes, sums[index / Vectors][index % Vectors]);
+      continue;
+    }
     float* output = block.outputs + channel;
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row, output += dim) {
@@ -272,19 +295,21 @@ template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Row
   }
   if constexpr (Vectors > kVectorsPerRead<Decode>) {
     if (channel != dim)
-      add_slice<Pairs, Rows, Decode, kPasses.after(Vectors)>(work, block, rows, channel);
+      add_slice<FromMemory, Pairs, Rows, Decode, kPasses.after(Vectors)>(work, block, rows,
+                                                                         channel);
   }
 }
 
 /// The `add_slice` that takes a row's first pass. Reaching it through the others would show.
 template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
-auto add_slice_for(int64_t dim) {
+auto add_slice_for(int64_t dim, bool is_cached) {
   constexpr Passes kPasses = slice_passes_for(Rows);
   if constexpr (Vectors > kVectorsPerRead<Decode>) {
     if (kPasses.take(dim / kLanes) != Vectors)
-      return add_slice_for<Pairs, Rows, Decode, kPasses.after(Vectors)>(dim);
+      return add_slice_for<Pairs, Rows, Decode, kPasses.after(Vectors)>(dim, is_cached);
   }
-  return &add_slice<Pairs, Rows, Decode, Vectors>;
+  return is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
+                   : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
 }
 
 SPLITFUSE_TARGET_END

@@ -32,6 +32,9 @@ class Case : public Call {
   /// `place` counts a request's keys over all shards. In int8 it goes into a dynamic scale.
   void overwrite(int64_t request, int64_t place, bool value, double number) const;
 
+  /// All the memory that it made, which for a wrapped cache includes the pages.
+  [[nodiscard]] const std::vector<Array>& arrays() const { return arrays_; }
+
   Recipe recipe;
   Array out_array;
   Array lse_array;
