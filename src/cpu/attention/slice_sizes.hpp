@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <chrono>
 
@@ -8,16 +9,20 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Times one read, to tell the CPU's caches from memory. No result may depend on the answer.
+/// Times a few reads at once, to tell the CPU's caches from memory. One would not do, as the L3
+/// cache keeps some lines of anything. No result may depend on the answer.
 inline bool seems_cached(const Region& region) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::nanoseconds kLongestHit{90};  // Hits take about 35, and misses over 130.
-  // The CPU may have fetched the start of a page when it read the page before.
-  const int32_t key = region.keys.lo + region.size() / 2 + 11;
-  const auto [page, row] = region.segment->place_of(key);
-  const volatile std::byte* const value = region.source().values.at(page, region.head, row);
+  const auto value_at = [&](int quarter) -> const volatile std::byte* {
+    // The CPU may have fetched the start of a page when it read the page before.
+    const auto [page, row] =
+        region.segment->place_of(region.keys.lo + region.size() / 4 * quarter + 11);
+    return region.source().values.at(page, region.head, row);
+  };
+  const std::array values{value_at(1), value_at(2), value_at(3)};
   const Clock::time_point start = Clock::now();
-  [[maybe_unused]] const std::byte first = *value;
+  for (const volatile std::byte* value : values) [[maybe_unused]] const std::byte first = *value;
   return Clock::now() - start < kLongestHit;
 }
 
