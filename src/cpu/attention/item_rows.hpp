@@ -42,7 +42,7 @@ inline float in_base_2(const TokenInput& per_head, int head) {
 class ItemRows {
  public:
   ItemRows(const Call& call, const WorkItem& item, const KeyList& list)
-      : call_(call), item_(item), list_(list), span_(call.spans[item.span]) {}
+      : call_(call), list_(list), span_(call.spans[item.span]) {}
 
   /// Calls visit(row in the block, token, query head) for each of the block's rows.
   template <class Visit>
@@ -228,7 +228,6 @@ class ItemRows {
   }
 
   const Call& call_;
-  const WorkItem& item_;
   const KeyList& list_;
   const Span& span_;
 };
