@@ -30,9 +30,9 @@ int64_t min_split_keys(int64_t rows, int64_t keys, int64_t num_kv_heads, int64_t
 
 /// With the costliest first, eight items to a thread end within a few percent of each other. In a
 /// small step two will do, since smaller items would pack more often and read in shorter stretches.
-int64_t target_cost(int64_t total_cost, int64_t num_threads) {
+int64_t target_cost(int64_t total_cost, int64_t num_threads, int64_t small_item) {
   if (num_threads == 1) return total_cost;
-  return std::clamp(kSmallItem, total_cost / (8 * num_threads), total_cost / (2 * num_threads));
+  return std::clamp(small_item, total_cost / (8 * num_threads), total_cost / (2 * num_threads));
 }
 
 }  // namespace
@@ -69,13 +69,15 @@ void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
   items.clear();
   split_tokens.clear();
   max_item_rows = 0;
-  const int64_t target = target_cost(total_cost, num_threads);
+  const int64_t target = target_cost(total_cost, num_threads, kSmallItem);
+  // With all the heads of their keys, items read tokens-first pages up to a tenth faster.
+  const int64_t reading_target = target_cost(total_cost, num_threads, 2 * kSmallItem);
   for (int32_t number = 0; number < std::ssize(spans); ++number) {
     // More rows in an item read the keys less often. It may grow while the later spans can keep
     // the other threads busy for twice as long.
     left -= estimate(spans[number]);
     const int64_t covered = to_cost(left) / std::max(2 * (num_threads - 1), 1);
-    add_items(number, is_reading(spans[number]) ? target : std::max(target, covered));
+    add_items(number, is_reading(spans[number]) ? reading_target : std::max(target, covered));
   }
   std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
     return std::tie(b.cost, a.span, a.key_split, a.first_head, a.first_row) <
