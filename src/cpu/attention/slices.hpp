@@ -48,8 +48,8 @@ class Slices {
                           keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),
         head_(region.head) {}
 
-  /// Null at the end. It completes the slice that came `sizes.heads` before it. That one, its batch
-  /// and at least two slices stay as they are.
+  /// Null at the end. A slice knows what to prefetch once `sizes.heads` more have been asked for.
+  /// Those and a batch before them stay as they are, and never fewer than three slices.
   SPLITFUSE_INLINE const Slice* next() {
     Slice* const slice = last_ == nullptr ? ring_ : after(last_);
     const bool has_head = last_ != nullptr && last_->head + 1 < end_head_;
