@@ -54,9 +54,13 @@ void read_tree(const Indices& parents, int64_t number, Request& request,
   }
 }
 
-[[noreturn]] void refuse_page(int64_t row, int64_t column, int64_t page, int64_t num_pages) {
-  fail("page_table[{}][{}] is {}, but the cache has pages 0 to {}", row, column, page,
-       num_pages - 1);
+/// Names the first wrong entry among the columns [column, end).
+[[noreturn]] void refuse_pages(const Indices& table, int64_t row, int64_t column, int64_t end,
+                               int32_t last_page) {
+  const auto is_right = [&](int64_t page) { return 0 <= page && page <= last_page; };
+  while (column + 1 < end && is_right(table.at(row, column))) ++column;
+  fail("page_table[{}][{}] is {}, but the cache has pages 0 to {}", row, column,
+       table.at(row, column), last_page);
 }
 
 /// Appends the table entries that hold a visible key.
@@ -73,12 +77,9 @@ void read_pages(const Indices& table, int64_t number, const CacheGeometry& geome
           table.size(1), number, request.keys.kv_len, end, geometry.page_size);
   request.first_page = std::ssize(pages) - begin;
   pages.resize(request.first_page + end);
-  int32_t* copy = pages.data() + (request.first_page + begin);
-  const int64_t num_pages = geometry.num_pages;
-  table.for_each_in_row(number, begin, end, [&](int64_t column, int64_t page) {
-    if (page < 0 || page >= num_pages) refuse_page(number, column, page, num_pages);
-    *copy++ = static_cast<int32_t>(page);
-  });
+  const auto last_page = static_cast<int32_t>(geometry.num_pages - 1);
+  if (!table.copy_row(number, begin, end, last_page, pages.data() + (request.first_page + begin)))
+    refuse_pages(table, number, begin, end, last_page);
 }
 
 /// Appends the one page of a request that has no table.

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -186,6 +187,25 @@ Indices::Indices(std::string_view name, const ConstView& view, std::string_view 
   require_shape(name, view, axes, sizes, device);
   require<TypeError>(view.dtype == DType::kInt32 || view.dtype == DType::kInt64,
                      "{} is {}, but must be int32 or int64", name, view.dtype);
+}
+
+bool Indices::copy_row(int64_t row, int64_t begin, int64_t end, int32_t most,
+                       int32_t* target) const {
+  // Without a branch, the loop takes vectors.
+  const auto copy = [&]<class T>(const T* elements) {
+    using Bits = std::make_unsigned_t<T>;
+    const int64_t step = view_.strides[1];
+    elements += row * view_.strides[0];
+    Bits signs = 0;
+    for (int64_t column = begin; column < end; ++column) {
+      const Bits element = elements[column * step];
+      signs |= element | (static_cast<Bits>(most) - element);
+      *target++ = static_cast<int32_t>(element);
+    }
+    return static_cast<T>(signs) >= 0;
+  };
+  return view_.dtype == DType::kInt32 ? copy(reinterpret_cast<const int32_t*>(view_.data))
+                                      : copy(reinterpret_cast<const int64_t*>(view_.data));
 }
 
 }  // namespace splitfuse::detail

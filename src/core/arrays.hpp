@@ -71,17 +71,9 @@ class Indices {
     return load(row * view_.strides[0] + column * view_.strides[1]);
   }
 
-  /// Calls visit(column, element) for the columns [begin, end).
-  template <class Visit>
-  void for_each_in_row(int64_t row, int64_t begin, int64_t end, const Visit& visit) const {
-    const auto read = [&]<class T>(const T* elements) {
-      const int64_t step = view_.strides[1];
-      elements += row * view_.strides[0];
-      for (int64_t column = begin; column < end; ++column) visit(column, elements[column * step]);
-    };
-    view_.dtype == DType::kInt32 ? read(reinterpret_cast<const int32_t*>(view_.data))
-                                 : read(reinterpret_cast<const int64_t*>(view_.data));
-  }
+  /// Copies the columns [begin, end) of a row, and says whether all lie in [0, most].
+  [[nodiscard]] bool copy_row(int64_t row, int64_t begin, int64_t end, int32_t most,
+                              int32_t* target) const;
 
   /// An element that must lie in [least, most]. It is read once, so the value is the checked one.
   [[nodiscard]] int64_t checked(int64_t index, int64_t least, int64_t most) const {

@@ -74,6 +74,8 @@ TEST_F(BadInput, Pages) {
     EXPECT_TRUE(refused(batch.page_table, indices({0, 1, 0, 2, 3, page}, {2, 3}),
                         {"page_table[1", std::to_string(page)}));
   }
+  EXPECT_TRUE(refused(batch.page_table, indices({0, 1, 0, 2, INT64_MIN, -1}, {2, 3}),
+                      {"page_table[1][1]", std::to_string(INT64_MIN)}));
   EXPECT_TRUE(refused(batch.page_table, zeros({2, 2}, kInt32), {"page_table"}));
   EXPECT_TRUE(refused(batch.page_table, zeros({1, 3}, kInt32), {"page_table", "[1, 3]"}));
   EXPECT_TRUE(refused<TypeError>(batch.page_table, zeros({2, 3}), {"page_table", "float32"}));
