@@ -59,19 +59,19 @@ nb::object attribute(nb::handle object) {
 /// `kUse` tells apart methods of one name.
 template <TypeName kName, TypeName kUse = "">
 nb::object call_method(nb::handle object) {
-  // The lookup costs as much as the call, so the first C method that is found is kept.
+  // Python's way to a method costs more than the method, so the first one in C is kept.
   static nb::handle type;
-  static nb::handle method;
-  if (!type) {
-    nb::object found = nb::getattr(object.type(), interned<kName>(), nb::none());
-    if (Py_IS_TYPE(found.ptr(), &PyMethodDescr_Type)) {
-      method = found.release();
-      type = object.type().inc_ref();
-    }
+  static PyCFunction function = nullptr;
+  if (!object.type().is(type)) {
+    const nb::object method = object.attr(interned<kName>());
+    if (type || !PyCFunction_Check(method.ptr()) ||
+        PyCFunction_GetFlags(method.ptr()) != METH_NOARGS ||
+        PyCFunction_GetSelf(method.ptr()) != object.ptr())
+      return method();
+    function = PyCFunction_GetFunction(method.ptr());
+    type = object.type().inc_ref();
   }
-  PyObject* self = object.ptr();
-  if (!object.type().is(type)) return object.attr(interned<kName>())();
-  PyObject* result = PyObject_Vectorcall(method.ptr(), &self, 1, nullptr);
+  PyObject* result = function(object.ptr(), nullptr);
   if (result == nullptr) throw nb::python_error();
   return nb::steal(result);
 }
