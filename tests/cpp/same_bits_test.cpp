@@ -22,7 +22,7 @@ Recipe draw_long_decode(Random& random) {
   Recipe recipe;
   recipe.cache_type = recipe.q_type = random.pick({kFloat32, kBFloat16, kFloat16});
   recipe.float32_out = true;
-  recipe.num_kv_heads = random.pick({1, 2, 3, 3, 5, 8, 11});
+  recipe.num_kv_heads = random.pick({1, 2, 2, 3, 3, 4, 5, 8, 11});
   recipe.group = random.pick({1, 1, 2, 3, 4, 4, 5, 6, 7, 8});
   recipe.head_dim = 16 * random.between(2, recipe.num_kv_heads > 3 ? 8 : 17);
   recipe.value_dim = random.one_in(3) ? 16 * random.between(2, 11) : recipe.head_dim;
@@ -31,13 +31,13 @@ Recipe draw_long_decode(Random& random) {
   recipe.requests = {{.q_len = random.between(1, 8 / recipe.group),
                       .kv_len = random.between(270, recipe.num_kv_heads > 1 ? 700 : 2500),
                       .seed = random.bits(),
-                      .kv_offset = random.between(0, 20)}};
+                      .kv_offset = random.one_in(4) ? 16 : random.between(0, 20)}};
   return recipe;
 }
 
 TEST(SameBits, ForCachedKeysAndThoseInMemoryInEitherLayout) {
   const ScopedThreads threads(1);  // So that a work item has all the heads.
-  for_each_seed(60, [](uint64_t seed) {
+  for_each_seed(90, [](uint64_t seed) {
     Random random(seed);
     Recipe recipe = draw_long_decode(random);
     SCOPED_TRACE(describe(recipe));
@@ -46,14 +46,15 @@ TEST(SameBits, ForCachedKeysAndThoseInMemoryInEitherLayout) {
     const Case tokens_first(recipe);
     const Result expected = expected_result(heads_first);
     for_each_isa([&] {
-      heads_first.attend();
+      evict(heads_first);
       heads_first.attend();
       EXPECT_TRUE(is_close(heads_first.out, heads_first.run.lse, expected, heads_first.epsilon()));
-      const auto cached = heads_first.row_bits();
-      for (const Case* each : {&heads_first, &tokens_first}) {
-        evict(*each);
+      const auto from_memory = heads_first.row_bits();
+      evict(tokens_first);
+      for (const Case* each :
+           {&heads_first, &heads_first, &tokens_first, &tokens_first, &tokens_first}) {
         each->attend();
-        EXPECT_TRUE(each->row_bits() == cached) << "tokens first: " << (each == &tokens_first);
+        EXPECT_TRUE(each->row_bits() == from_memory) << "tokens first: " << (each == &tokens_first);
       }
     });
   });

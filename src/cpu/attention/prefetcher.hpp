@@ -72,6 +72,10 @@ class Prefetcher {
     SPLITFUSE_INLINE void in_loop(uint32_t rounds = 1) {
       if constexpr (kStepsInLoops) step(rounds);
     }
+    /// In a loop with so few products that an empty cursor's bursts would show.
+    SPLITFUSE_INLINE void in_light_loop(uint32_t rounds) {
+      if (count_ != 0) in_loop(rounds);
+    }
     SPLITFUSE_INLINE void before_loop(uint32_t rounds) {
       if constexpr (!kStepsInLoops) advance(rounds);
     }

@@ -33,16 +33,19 @@ class Slices {
   /// Float32 sums of so many keys, added slice by slice, lose at most 8e-6.
   static constexpr int kMaxKeys = 128 * Slice::kKeyStep;
 
-  /// The region must not be empty. Only keys below `streams_end` may go out of order.
-  Slices(const Region& region, int32_t streams_end, int num_heads, SliceSizes sizes)
+  /// How many of a region's first keys go in streams. Only those below `end` may go out of order.
+  static int count_streamed(const Region& region, int32_t end) {
+    return region.is_listed() ? 0 : (region.keys & KeyRange{0, end}).size() & -kStreamedStep;
+  }
+
+  /// The region must not be empty.
+  Slices(const Region& region, int num_streamed, int num_heads, SliceSizes sizes)
       : ring_end_(ring_ + std::max(sizes.batch + sizes.heads, 3)),
         region_(region),
         keys_(region.source().keys),
         values_(region.source().values),
         sizes_(sizes),
-        streamed_(region.is_listed()
-                      ? 0
-                      : (region.keys & KeyRange{0, streams_end}).size() & -kStreamedStep),
+        streamed_(num_streamed),
         end_head_(region.head + num_heads),
         heads_take_turns_(sizes.heads > 1 ||
                           keys_.head_stride <= sizes.slice / kStreams * keys_.row_stride),

@@ -10,10 +10,12 @@
 #include <algorithm>
 #include <bit>
 #include <span>
+#include <utility>
 
 #include "cpu/attention/score_rules.hpp"
 #include "cpu/kernels/slice_pipeline.hpp"
 #include "cpu/kernels/streaming.hpp"
+#include "cpu/kernels/strided_pipeline.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
@@ -32,13 +34,15 @@ class PipelinedKernel : public StreamingKernel {
   PipelinedKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : StreamingKernel(call, work, num_rows) {
     by_channels_ = num_rows <= 4;  // So that a head has one block.
+    has_two_forms_ = !by_channels_ && !is_whole_lines(call.cache, words_) &&
+                     (words_.pairs || num_rows <= kMostConvertedByChannels);
   }
 
-  [[nodiscard]] int query_words() const { return words_.stride * (has_two_forms() ? 2 : 1); }
+  [[nodiscard]] int query_words() const { return words_.stride * (has_two_forms_ ? 2 : 1); }
 
   void load_queries(const ItemRows& rows, const Block& block) const {
     StreamingKernel::load_queries(rows, block);
-    if (!has_two_forms()) return;
+    if (!has_two_forms_) return;
     arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_,
                      block.queries + slice_queries_at(block));
   }
@@ -50,10 +54,7 @@ class PipelinedKernel : public StreamingKernel {
     const size_t most = in_groups ? SliceSizes::kLongestBatch : blocks.size();
     for (size_t first = 0; first < blocks.size(); first += most) {
       const std::span group = blocks.subspan(first, std::min(most, blocks.size() - first));
-      const Region region{keys.segment, keys.keys, group[0].head};
-      const auto sizes = SliceSizes::of(region, static_cast<int>(group.size()), group[0].width);
-      SlicePipeline(call_, work_, stages_for(group[0], sizes.is_cached), sizes, group, stands_for)
-          .run(region);
+      attend_heads(group, {keys.segment, keys.keys, group[0].head}, stands_for);
     }
     for (const Block& block : blocks) finish_outputs(block);
   }
@@ -62,6 +63,26 @@ class PipelinedKernel : public StreamingKernel {
   /// With more, arithmetic is the limit, and long tiles store the sums less often.
   static constexpr int kMaxRows = 8;
   static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
+  /// Over four rows go by quads in tiles. For keys that need converting, slices start that later.
+  static constexpr int kMostConvertedByChannels = Target::kShufflesKeys ? 6 : kMaxRows;
+
+  SPLITFUSE_INLINE void attend_heads(std::span<Block> blocks, Region region,
+                                     const float* stands_for) const {
+    const auto num_heads = static_cast<int>(blocks.size());
+    const auto sizes = SliceSizes::of(region, num_heads, blocks[0].width);
+    const SliceStages stages = stages_for(blocks[0], sizes.is_cached);
+    int num_streamed = Slices::count_streamed(region, blocks[0].seen_by_all.hi);
+    if (Target::kLongSlices && sizes.is_cached) {
+      const KeyRange streams{region.keys.lo, region.keys.lo + num_streamed};
+      const StridedPipeline strided(call_, work_, stages, {region.segment, streams});
+      if (strided.serves(num_heads)) {
+        strided.run(blocks);
+        region.keys.lo += std::exchange(num_streamed, 0);
+      }
+    }
+    if (region.keys.empty()) return;
+    SlicePipeline(call_, work_, stages, sizes, blocks, stands_for).run(region, num_streamed);
+  }
 
   static bool reads(const Call& call, int64_t num_rows) {
     const auto reads_part = [&](const PagedRows& rows) {
@@ -100,42 +121,36 @@ class PipelinedKernel : public StreamingKernel {
   template <int Rows>
   [[nodiscard]] SPLITFUSE_INLINE SliceStages stages_of(const Block& block, bool is_cached) const {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
-    SliceStages stages{.weigh = weigh_slice<S, false>, .queries_at = slice_queries_at(block)};
+    SliceStages stages{.queries_at = slice_queries_at(block)};
     with_slice_decoder<Rows>(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
-      if constexpr (Rows > 4 && kReadsWords<Decode>) {
-        stages.score = score_slice_by_quads<S, false>;
+      if constexpr (Rows > (kReadsWords<Decode> ? 4 : kMostConvertedByChannels)) {
+        stages.score_by_quads<S, Decode>();
       } else {
-        stages.score = score_slice<S, Rows, Decode>;
+        stages.score_by_channels<S, Rows, Decode>();
       }
     });
     with_slice_decoder<Rows>(
         call_.cache.values, may_unzip(call_.cache.values), [&]<class Decode>(Decode /*decode*/) {
-          stages.add = add_slice_for<false, Rows, Decode>(call_.value_dim, is_cached);
+          stages.weigh_and_add<S, false, Rows, Decode>(call_.value_dim, is_cached);
         });
     if constexpr (Target::kBf16Dot) {
-      if (words_.pairs) stages.score = score_slice<S, Rows, StoredPairs>;
+      if (words_.pairs) stages.score_by_channels<S, Rows, StoredPairs>();
       if constexpr (Rows > 4) {
-        if (words_.pairs && !has_two_forms()) stages.score = score_slice_by_quads<S, true>;
+        if (words_.pairs && !has_two_forms_) stages.score_by_quads<S, StoredPairs>();
       }
     }
     if constexpr (kMayPair<S>) {
-      if (pairs_values(Rows)) {
-        stages.weigh = weigh_slice<S, true>;
-        stages.add = add_slice_for<true, Rows, Decoder<BFloat16>>(call_.value_dim, is_cached);
-      }
+      if (pairs_values(Rows))
+        stages.weigh_and_add<S, true, Rows, Decoder<BFloat16>>(call_.value_dim, is_cached);
     }
     return stages;
   }
 
-  /// Over four rows go by quads in tiles. Slices do that only with keys that need no converting.
-  [[nodiscard]] bool has_two_forms() const {
-    return !by_channels_ && !is_whole_lines(call_.cache, words_);
-  }
   [[nodiscard]] bool pairs_values(int num_rows) const {
     return num_rows > 1 && values_in_pairs(call_, call_.cache);
   }
   [[nodiscard]] int slice_queries_at(const Block& block) const {
-    return has_two_forms() ? block.width * words_.stride : 0;
+    return has_two_forms_ ? block.width * words_.stride : 0;
   }
 
   /// Puts the channels in order, and applies the head's scale.
@@ -161,6 +176,8 @@ class PipelinedKernel : public StreamingKernel {
       }
     }
   }
+
+  bool has_two_forms_;  ///< Of the queries: by quads for tiles, and by channels for slices.
 };
 
 SPLITFUSE_TARGET_END

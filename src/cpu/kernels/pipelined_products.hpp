@@ -54,29 +54,44 @@ inline constexpr int kChannelBytes = kReadsWords<Decode>                        
 template <class Decode>
 inline constexpr int kVectorsPerLine = kCacheLine / (kLanes * kChannelBytes<Decode>);
 
+/// Keeps one index for several rows. GCC would step a pointer through each.
+SPLITFUSE_INLINE int64_t as_index(int64_t index) {
+  if (!__builtin_constant_p(index)) asm("" : "+r"(index));
+  return index;
+}
+
+/// A few keys, and as many to fetch meanwhile if it `Prefetches`.
+template <int Keys, bool Prefetches>
+struct KeyGroup {
+  const std::byte* now[Keys];
+  const std::byte* later[Keys];
+};
+
 /// Adds `Vectors` vectors of channels, at most a line, to sums[key][row]. The first sets them.
 /// Pairs may end with half a vector.
-template <class S, int Vectors, bool IsFirst, bool IsHalf = false, class Decode, int Keys, int Rows>
+template <class S, int Vectors, bool IsFirst, bool IsHalf = false, class Decode, int Keys,
+          bool Prefetches, int Rows>
 SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
-                                    const std::byte* const (&keys)[Keys],
-                                    const std::byte* const (&later)[Keys], int64_t channel,
+                                    const KeyGroup<Keys, Prefetches>& keys, int64_t channel,
                                     Floats (&sums)[Keys][Rows]) {
   SPLITFUSE_UNROLL
-  for (const std::byte* row : later) __builtin_prefetch(row + channel * kChannelBytes<Decode>);
+  for (const std::byte* row : keys.later) {
+    if (Prefetches) __builtin_prefetch(row + channel * kChannelBytes<Decode>);
+  }
   SPLITFUSE_UNROLL
   for (int vector = 0; vector < Vectors; ++vector) {
     Floats k[Keys];
     SPLITFUSE_UNROLL
     for (int key = 0; key < Keys; ++key) {
       if constexpr (IsHalf) {
-        k[key] = decode.half(keys[key], channel);
+        k[key] = decode.half(keys.now[key], channel);
       } else {
-        k[key] = decode_nth(decode, keys[key], channel, vector);
+        k[key] = decode_nth(decode, keys.now[key], channel, vector);
       }
     }
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Floats q = load(queries + channel * S::kWidth + (vector * S::kWidth + row) * kLanes);
+      const Floats q = load(queries + (vector * S::kWidth + row) * kLanes);
       SPLITFUSE_UNROLL
       for (int key = 0; key < Keys; ++key) {
         Floats& sum = sums[key][row];
@@ -90,32 +105,29 @@ SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
 }
 
 /// Multiplies a few keys, and folds each four of their [key][row] sums within their quads of lanes.
-template <class S, int Rows, int Keys, class Decode>
-SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries, int64_t dim,
-                                    const std::byte* const* now, const std::byte* const* next,
-                                    Floats* folded) {
+/// Each starts `channel` channels after its address.
+template <class S, int Rows, class Decode, int Keys, bool Prefetches>
+SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
+                                    const KeyGroup<Keys, Prefetches>& keys, int64_t channel,
+                                    int64_t dim, Floats* folded) {
   constexpr int kPerLine = kVectorsPerLine<Decode>;
-  const std::byte* keys[Keys];
-  const std::byte* later[Keys];
-  SPLITFUSE_UNROLL
-  for (int key = 0; key < Keys; ++key) {
-    keys[key] = now[key];
-    later[key] = next[key];
-  }
+  constexpr int kChannels = kPerLine * kLanes;
   Floats sums[Keys][Rows];
-  multiply_line<S, kPerLine, true>(decode, queries, keys, later, 0, sums);
-  int64_t channel = kPerLine * kLanes;
-  for (; channel + kPerLine * kLanes <= dim; channel += kPerLine * kLanes)
-    multiply_line<S, kPerLine, false>(decode, queries, keys, later, channel, sums);
-  settle(sums);
+  const float* const end = queries + (dim & -kChannels) * S::kWidth;
+  multiply_line<S, kPerLine, true>(decode, queries, keys, channel, sums);
+  while (channel = as_index(channel + kChannels), (queries += kChannels * S::kWidth) != end)
+    multiply_line<S, kPerLine, false>(decode, queries, keys, channel, sums);
   if constexpr (kVectorsPerRead<Decode> < kPerLine || kReadsPairs<Decode>) {
-    if (channel != dim)
-      multiply_line<S, 1, false, kReadsPairs<Decode>>(decode, queries, keys, later, channel, sums);
+    if (dim % kChannels != 0)
+      multiply_line<S, 1, false, kReadsPairs<Decode>>(decode, queries, keys, channel, sums);
   }
+  settle(sums);
   SPLITFUSE_UNROLL
   for (int first = 0; first < Keys * Rows; first += 4) {
-    const auto sum = [&](int index) { return sums[index / Rows % Keys][index % Rows]; };
-    Floats four[] = {sum(first), sum(first + 1), sum(first + 2), sum(first + 3)};
+    Floats four[4];
+    SPLITFUSE_UNROLL
+    for (int index = first; index < first + 4; ++index)
+      four[index - first] = sums[index / Rows % Keys][index % Rows];
     folded[first / 4] = sum_each(four);
   }
 }
@@ -139,6 +151,16 @@ SPLITFUSE_INLINE Floats pad_rows(Floats first, Floats second,
       ((Vector * kLanes + Lane) / Width * Rows + std::min(Lane % Width, Rows - 1))...);
 }
 
+/// Finishes the folds of `Keys` keys, and stores their scores.
+template <class S, int Rows, int Keys, int Count>
+SPLITFUSE_INLINE void write_folded(const Floats (&folded)[Count], float factor, float* scores) {
+  const Floats low = fold_quads<0>(folded) * factor;
+  const Floats high = Keys > S::kKeysPerVector ? fold_quads<4>(folded) * factor : low;
+  store(scores, pad_rows<S::kWidth, Rows, 0>(low, high, LaneIndices{}));
+  if constexpr (Keys > S::kKeysPerVector)
+    store(scores + kLanes, pad_rows<S::kWidth, Rows, 1>(low, high, LaneIndices{}));
+}
+
 /// As `score_by_channels`, with its layout of the queries.
 template <class S, int Rows, class Decode>
 [[gnu::noinline]] void score_slice(const SliceWork& work, const float* queries,
@@ -153,36 +175,43 @@ template <class S, int Rows, class Decode>
   for (int64_t first = 0; first < count; first += kStep, scores += kStep * S::kWidth) {
     Floats folded[(kStep * Rows + 3) / 4];
     SPLITFUSE_UNROLL
-    for (int key = 0; key < kStep; key += kKeys)
-      multiply_keys<S, Rows, kKeys>(decode, queries, dim, now + first + key, later + first + key,
-                                    folded + key * Rows / 4);
-    const Floats low = fold_quads<0>(folded) * factor;
-    const Floats high = kStep > S::kKeysPerVector ? fold_quads<4>(folded) * factor : low;
-    store(scores, pad_rows<S::kWidth, Rows, 0>(low, high, LaneIndices{}));
-    if constexpr (kStep > S::kKeysPerVector)
-      store(scores + kLanes, pad_rows<S::kWidth, Rows, 1>(low, high, LaneIndices{}));
+    for (int key = 0; key < kStep; key += kKeys) {
+      KeyGroup<kKeys, true> keys;
+      SPLITFUSE_UNROLL
+      for (int index = 0; index < kKeys; ++index) {
+        keys.now[index] = now[first + key + index];
+        keys.later[index] = later[first + key + index];
+      }
+      multiply_keys<S, Rows>(decode, queries, keys, 0, dim, folded + key * Rows / 4);
+    }
+    write_folded<S, Rows, kStep>(folded, factor, scores);
   }
 }
 
-/// As `score_by_quads`, which folds less but can read only whole lines of words.
-template <class S, bool Pairs>
+/// As `score_by_quads`, which folds less. It reads whole lines, and unless it shuffles, only words.
+template <class S, class Decode>
 [[gnu::noinline]] void score_slice_by_quads(const SliceWork& work, const float* queries,
                                             const SliceRows& rows) {
-  const int64_t dim = work.keys.dim / (Pairs ? 2 : 1);
+  constexpr int kVectors = S::kWidth / kQuads;
+  const int64_t dim = work.keys.dim / (kReadsPairs<Decode> ? 2 : 1);
   const ScoreWriter writer{work.scores, nullptr, work.factor};
-  const auto [now, later, count] = rows;
+  const int64_t count = rows.count;
   for (int64_t first = 0; first < count; first += kQuadKeys) {
+    const QuadRows now(rows.now + first);
+    const QuadRows later(rows.later + first);
     QuadSums sums = {};
+    const float* query = queries;
     int64_t channel = 0;
     do {
-      SPLITFUSE_UNROLL
-      for (int key = 0; key < kQuadKeys; ++key)
-        __builtin_prefetch(later[first + key] + 4 * channel);
-      multiply_quads<S, Pairs, S::kWidth / kQuads>(
-          queries + channel * S::kWidth,
-          [keys = now + first, channel](int key) { return keys[key] + 4 * channel; }, sums);
-    } while ((channel += kLanes) != dim);
-    write_quads<S, S::kWidth / kQuads>(sums, first, writer);
+      later.prefetch(channel * kChannelBytes<Decode>);
+      if constexpr (kReadsWords<Decode>) {
+        multiply_quads<S, kReadsPairs<Decode>, kVectors>(query, now.words_at(4 * channel), sums);
+      } else {
+        multiply_quads<S, false, kVectors>(query, now.decoded_at(Decode(), channel), sums);
+      }
+      query += kLanes * S::kWidth;
+    } while ((channel = as_index(channel + kLanes)) != dim);
+    write_quads<S, kVectors>(sums, first, writer);
   }
 }
 
@@ -203,9 +232,10 @@ template <class S, bool Pairs>
 }
 
 /// Five or six rows have no registers to spare. One or two have so many that Zen 5 takes 128
-/// channels at once.
-constexpr Passes slice_passes_for(int rows) {
+/// channels at once. It also gains by three vectors for more rows, unless they come unzipped.
+constexpr Passes slice_passes_for(int rows, bool pairs) {
   if (Target::kLongSlices && rows <= 2) return {4, 4};
+  if (Target::kLongSlices && rows > 6 && !pairs) return {3, 0};
   return rows == 5 || rows == 6 ? Passes{4, 0} : passes_for(rows <= 4 ? 4 : 8);
 }
 
@@ -237,20 +267,48 @@ class ValueFetcher {
   int64_t channel_;
 };
 
+/// Between the pieces of a slice, its sums wait in memory.
+template <int Rows, int Vectors>
+SPLITFUSE_INLINE void keep_sums(const Floats (&sums)[Rows][Vectors], float* kept) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Rows * Vectors; ++index)
+    store(kept + index * kLanes, sums[index / Vectors][index % Vectors]);
+}
+template <int Rows, int Vectors>
+SPLITFUSE_INLINE void resume_sums(const float* kept, Floats (&sums)[Rows][Vectors]) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Rows * Vectors; ++index)
+    sums[index / Vectors][index % Vectors] = load(kept + index * kLanes);
+}
+
+/// Adds a whole slice's sums to the block's, from `channel` on.
+template <int Rows, int Vectors>
+SPLITFUSE_INLINE void add_sums(const Floats (&sums)[Rows][Vectors], const Block& block,
+                               int64_t channel, int64_t dim) {
+  float* output = block.outputs + channel;
+  SPLITFUSE_UNROLL
+  for (int row = 0; row < Rows; ++row, output += dim) {
+    const Floats decay = splat(block.decay[0][row]);
+    SPLITFUSE_UNROLL
+    for (int vector = 0; vector < Vectors; ++vector) {
+      float* sum = output + vector * kLanes;
+      store(sum, fma(load(sum), decay, sums[row][vector]));
+    }
+  }
+}
+
 /// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
 /// does. The channels stay in the decoder's order. Only `FromMemory` does it take a piece of a
 /// slice, whose sums go on from those of the piece before and so come to the same bits.
-template <bool FromMemory, bool Pairs, int Rows, class Decode,
-          int Vectors = slice_passes_for(Rows).usual>
+template <bool FromMemory, bool Pairs, int Rows, class Decode, int Vectors>
 [[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
                                  int64_t channel) {
-  constexpr Passes kPasses = slice_passes_for(Rows);
+  constexpr Passes kPasses = slice_passes_for(Rows, Pairs);
   constexpr int kWidth = std::bit_ceil(unsigned{Rows});
   const auto decode = Decode::of(work.values, 0);
   const int64_t dim = work.values.dim;
   const auto [now, later, count] = rows;
-  int64_t end = channel;
-  while (kPasses.take((dim - end) / kLanes) == Vectors) end += Vectors * kLanes;
+  const int64_t end = kPasses.end_of(Vectors, channel, dim);
   ValueFetcher<Decode, Vectors, FromMemory> fetcher(later, channel, end);
   for (; channel < end; channel += Vectors * kLanes) {
     if (!FromMemory) fetcher = {later, channel, end};
@@ -258,10 +316,7 @@ template <bool FromMemory, bool Pairs, int Rows, class Decode,
     const float* weights = work.weights;
     if (FromMemory && work.piece.first_key != 0) {
       weights += work.piece.first_key / (Pairs ? 2 : 1) * kWidth;
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < Rows * Vectors; ++index)
-        sums[index / Vectors][index % Vectors] =
-            load(work.piece.sums + channel * Rows + index * kLanes);
+      resume_sums(work.piece.sums + channel * Rows, sums);
     }
     int64_t first = 0;
     do {
@@ -275,41 +330,14 @@ template <bool FromMemory, bool Pairs, int Rows, class Decode,
       fetcher.advance();
     } while ((first += 4) != count);
     settle(sums);
-    if (FromMemory && !work.piece.is_last) {
-      float* const kept = work.piece.sums + channel * Rows;
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < Rows * Vectors; ++index)
-        store(kept + index * kLanes, sums[index / Vectors][index % Vectors]);
-      continue;
-    }
-    float* output = block.outputs + channel;
-    SPLITFUSE_UNROLL
-    for (int row = 0; row < Rows; ++row, output += dim) {
-      const Floats decay = splat(block.decay[0][row]);
-      SPLITFUSE_UNROLL
-      for (int vector = 0; vector < Vectors; ++vector) {
-        float* sum = output + vector * kLanes;
-        store(sum, fma(load(sum), decay, sums[row][vector]));
-      }
-    }
+    FromMemory && !work.piece.is_last ? keep_sums(sums, work.piece.sums + channel * Rows)
+                                      : add_sums(sums, block, channel, dim);
   }
   if constexpr (Vectors > kVectorsPerRead<Decode>) {
     if (channel != dim)
       add_slice<FromMemory, Pairs, Rows, Decode, kPasses.after(Vectors)>(work, block, rows,
                                                                          channel);
   }
-}
-
-/// The `add_slice` that takes a row's first pass. Reaching it through the others would show.
-template <bool Pairs, int Rows, class Decode, int Vectors = slice_passes_for(Rows).usual>
-auto add_slice_for(int64_t dim, bool is_cached) {
-  constexpr Passes kPasses = slice_passes_for(Rows);
-  if constexpr (Vectors > kVectorsPerRead<Decode>) {
-    if (kPasses.take(dim / kLanes) != Vectors)
-      return add_slice_for<Pairs, Rows, Decode, kPasses.after(Vectors)>(dim, is_cached);
-  }
-  return is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
-                   : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
 }
 
 SPLITFUSE_TARGET_END

@@ -7,17 +7,9 @@
 #include <utility>
 
 #include "cpu/attention/non_finite_values.hpp"
-#include "cpu/kernels/pipelined_products.hpp"
+#include "cpu/kernels/slice_stages.hpp"
 
 SPLITFUSE_TARGET_BEGIN
-
-struct SliceStages {
-  void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows) = nullptr;
-  void (*weigh)(const SliceWork& work, Block& block, const Slice& slice) = nullptr;
-  void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows,
-              int64_t channel) = nullptr;
-  int queries_at = 0;  ///< Of those that `score` takes, among a block's.
-};
 
 /// Of the formats that slices take, only fp8 has scales, and then one for a whole head.
 inline float scale_of_head(const PagedRows& scales, int head) {
@@ -37,8 +29,8 @@ class SlicePipeline {
         first_head_(blocks[0].head),
         work_{call.cache.keys, call.cache.values, 0, room.scores, room.weights, stands_for} {}
 
-  SPLITFUSE_INLINE void run(const Region& keys) {
-    Slices slices(keys, blocks_[0].seen_by_all.hi, static_cast<int>(blocks_.size()), sizes_);
+  SPLITFUSE_INLINE void run(const Region& keys, int num_streamed) {
+    Slices slices(keys, num_streamed, static_cast<int>(blocks_.size()), sizes_);
     if (Target::kLongSlices && sizes_.batch > 1) return run_in_batches(slices);
     run_singly(slices);
   }
@@ -52,7 +44,7 @@ class SlicePipeline {
     const Slice* next = slices.next();
     score(*now, 0, now->size);
     while (now != nullptr) {
-      stages_.weigh(work_, block_of(*now), *now);
+      stages_.listed.weigh(work_, block_of(*now), *now);
       const Slice* later = next != nullptr ? slices.next() : nullptr;
       if (next != nullptr) score(*next, 0, next->size);
       add_whole(*now);
@@ -93,7 +85,7 @@ class SlicePipeline {
     for (int index = 0; index < sizes_.heads; ++index) {
       work_.scores = part_for(first + index, room_.scores);
       work_.weights = part_for(index, room_.weights);
-      stages_.weigh(work_, block_of(*slices[index]), *slices[index]);
+      stages_.listed.weigh(work_, block_of(*slices[index]), *slices[index]);
       if (!in_pieces) add_whole(*slices[index]);
     }
     const int64_t num_sums = blocks_[0].num_rows * call_.value_dim;
@@ -118,13 +110,14 @@ class SlicePipeline {
 
   SPLITFUSE_INLINE void score(const Slice& slice, int first, int count) {
     work_.factor = call_.scale * kLog2E * scale_of_head(call_.cache.key_scale, slice.head);
-    stages_.score(work_, block_of(slice).queries + stages_.queries_at,
-                  {slice.keys + first, slice.keys + first + sizes_.keys_ahead, count});
+    stages_.listed.score(work_, block_of(slice).queries + stages_.queries_at,
+                         {slice.keys + first, slice.keys + first + sizes_.keys_ahead, count});
   }
 
   SPLITFUSE_INLINE void add(const Slice& slice, int first, int count) const {
-    stages_.add(work_, block_of(slice),
-                {slice.values + first, slice.values + first + sizes_.values_ahead, count}, 0);
+    stages_.listed.add(work_, block_of(slice),
+                       {slice.values + first, slice.values + first + sizes_.values_ahead, count},
+                       0);
   }
 
   SPLITFUSE_INLINE void add_whole(const Slice& slice) const {
@@ -151,14 +144,14 @@ class SlicePipeline {
       for (int key = 0; key < slice.size; ++key)
         seen[key] = slice.in_order.lo + key < block.hi[0][row] ? slice.values[key] : kZeroRow;
       std::copy_n(block.outputs, block.num_rows * dim, copy.outputs);
-      stages_.add(work_, copy, {seen, seen, slice.size}, 0);
+      stages_.listed.add(work_, copy, {seen, seen, slice.size}, 0);
       std::copy_n(copy.outputs + row * dim, dim, block.outputs + row * dim);
     }
   }
 
   const Call& call_;
   const Workspace& room_;
-  SliceStages stages_;
+  const SliceStages& stages_;
   SliceSizes sizes_;
   std::span<Block> blocks_;
   int first_head_;

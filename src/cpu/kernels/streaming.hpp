@@ -102,6 +102,7 @@ class StreamingKernel {
   template <class S>
   SPLITFUSE_INLINE void score(const Block& block, const KeyTile& tile, KeyRange keys) {
     if constexpr (S::kWidth <= 4) {
+      if (ends_lightly_) ahead_ = {};
       if (is_by_channels(S::kWidth)) {
         return with_rows<S>(block, [&](auto rows) {
           with_key_decoder(tile, [&](auto pairs, auto decode) {
@@ -141,7 +142,7 @@ class StreamingKernel {
   template <class S, int Vectors>
   SPLITFUSE_INLINE void score_quads(const Block& block, const KeyTile& tile, KeyRange keys) {
     if constexpr (Target::kConvertsInPassing && S::kWidth > 4) {
-      if (converts_keys_) return score_in_slices<S, Vectors>(block, tile, keys);
+      if (converts_keys_) return score_converted<S, Vectors>(block, tile, keys);
     }
     const auto multiply = words_.pairs ? score_by_quads<S, Target::kBf16Dot, Vectors>
                                        : score_by_quads<S, false, Vectors>;
@@ -150,14 +151,19 @@ class StreamingKernel {
   }
 
   template <class S, int Vectors>
-  SPLITFUSE_INLINE void score_in_slices(const Block& block, const KeyTile& tile, KeyRange keys) {
-    constexpr int kMostChannels = 192;  // A slice of the queries stays in the L1 cache.
+  SPLITFUSE_INLINE void score_converted(const Block& block, const KeyTile& tile, KeyRange keys) {
     const int64_t dim = call_.head_dim;
-    const int64_t slice = round_up(dim / ceil_div(dim, kMostChannels), kLanes);
     with_decoder(tile.source().keys, tile.head, [&](auto decode) {
-      for (int64_t begin = 0; begin < dim; begin += slice) {
-        convert_and_score<S, Vectors>(decode, block.queries, begin, std::min(begin + slice, dim),
-                                      tile, keys, work_.of_kernel, writer_for(tile), ahead_);
+      if constexpr (Target::kShufflesKeys) {
+        decode_and_score<S, Vectors>(decode, block.queries, dim, tile, keys, writer_for(tile),
+                                     ahead_);
+      } else {
+        constexpr int kMostChannels = 192;  // A slice of the queries stays in the L1 cache.
+        const int64_t slice = round_up(dim / ceil_div(dim, kMostChannels), kLanes);
+        for (int64_t begin = 0; begin < dim; begin += slice) {
+          convert_and_score<S, Vectors>(decode, block.queries, begin, std::min(begin + slice, dim),
+                                        tile, keys, work_.of_kernel, writer_for(tile), ahead_);
+        }
       }
     });
   }
@@ -276,7 +282,8 @@ class StreamingKernel {
     score_rounds_ = packs_keys_ ? packing_rounds(tile, words_) : 0;
     value_rounds_ = 2 * kRoundsPerPause;
     add_rounds(num_rows / max_width(), max_width());
-    if (num_rows % max_width() != 0) add_rounds(1, num_rows % max_width());
+    ends_lightly_ = Target::kShufflesKeys && num_rows > kLanes && (num_rows - 1) % kLanes < 4;
+    if (num_rows % max_width() != 0 && !ends_lightly_) add_rounds(1, num_rows % max_width());
   }
 
   /// The most that some blocks take for a tile.
@@ -311,6 +318,8 @@ class StreamingKernel {
   bool value_pairs_ = false;
   bool converts_keys_ = false;
   bool packs_keys_ = false;
+  bool ends_lightly_ =
+      false;  ///< With a block of few rows, which leaves prefetching to the others.
   uint32_t score_rounds_ = 0;
   uint32_t value_rounds_ = 0;
 

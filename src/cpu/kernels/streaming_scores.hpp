@@ -8,27 +8,9 @@
 
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/products.hpp"
+#include "cpu/kernels/quads.hpp"
 
 SPLITFUSE_TARGET_BEGIN
-
-inline constexpr int kQuads = kLanes / 4;  ///< In a vector.
-
-/// Scales a vector of products, and stores it as the scores from `key` on, or adds it to them.
-struct ScoreWriter {
-  using Sum = Floats;
-
-  float* scores;
-  const float* key_scales;  ///< Null without dynamic scales.
-  float factor;
-
-  template <class S>
-  SPLITFUSE_INLINE void write(int64_t key, Floats products, bool adds = false) const {
-    products *= factor;
-    if (key_scales != nullptr) products *= S::by_key(key_scales + key);
-    if (adds) products += load(scores + key * S::kWidth);
-    store(scores + key * S::kWidth, products);
-  }
-};
 
 /// From [row][depth] to [vector of the depth][row], for `score_by_channels`.
 inline void arrange_channels(const float* rows, int width, int stride, bool unzips,
@@ -69,7 +51,8 @@ SPLITFUSE_INLINE void multiply_channels(Decode decode, const float* queries,
     Floats k[kKeysAtOnce<S>];
     SPLITFUSE_UNROLL
     for (int key = 0; key < kKeysAtOnce<S>; ++key) {
-      if (key % 4 == 0 && vector % kPerBurst == 0) ahead.in_loop(kPerBurst * kRoundsPerStep<Sum>);
+      if (key % 4 == 0 && vector % kPerBurst == 0)
+        ahead.in_light_loop(kPerBurst * kRoundsPerStep<Sum>);
       k[key] = decode_nth(decode, keys[key], word, vector);
     }
     SPLITFUSE_UNROLL
@@ -139,74 +122,8 @@ template <class S, int Rows, bool Pairs, class Decode, class Writer>
   cursor = ahead;
 }
 
-/// From [row][depth] to [quad of words][vector][row in the vector][4], for `score_by_quads`. The
-/// rows take the `used` vectors in turn.
-inline void arrange_quads(const float* rows, int width, int used, int stride, float* queries) {
-  for (int row = 0; row < used * kQuads; ++row) {
-    float* target = queries + row % used * kLanes + row / used * 4;
-    for (int word = 0; word < stride; word += 4) {
-      __builtin_memcpy(target + word * width, rows + row * stride + word, 4 * sizeof(float));
-    }
-  }
-}
-
-/// From [row in the vector][key][vector], as the fold of quads leaves them, to [key][row].
-template <int Width, int Used, class Vector, int... Lane>
-SPLITFUSE_INLINE Vector by_key_and_row(Vector x, std::integer_sequence<int, Lane...> /*lanes*/) {
-  constexpr int kVectors = Width / kQuads;
-  constexpr auto kSource = [](int row) {
-    return row < Used * kQuads ? row / Used * 4 + row % Used : Used;
-  };
-  return __builtin_shufflevector(x, x, (kSource(Lane % Width) + Lane / Width * kVectors)...);
-}
-
-/// Each of a round's keys has four sums: one per vector of rows, or several that take the quads in
-/// turn.
-inline constexpr int kQuadKeys = kAccumulators / 4;
-using QuadSums = Floats[kQuadKeys][4];
-
-/// Adds a line of the depth. line_of(key) gives the address of a key's words.
-template <class S, bool Pairs, int Used, class LineOf>
-SPLITFUSE_INLINE void multiply_quads(const float* queries, const LineOf& line_of, QuadSums& sums) {
-  constexpr int kVectors = S::kWidth / kQuads;
-  SPLITFUSE_UNROLL
-  for (int quad = 0; quad < 4; ++quad) {
-    SPLITFUSE_UNROLL
-    for (int key = 0; key < kQuadKeys; ++key) {
-      const Floats k = load_quad(line_of(key) + quad * 16);
-      SPLITFUSE_UNROLL
-      for (int vector = quad * kVectors; vector < quad * kVectors + Used; ++vector) {
-        Floats& sum = sums[key][vector % 4];
-        sum = multiply_add<Pairs>(load(queries + vector * kLanes), k, sum);
-      }
-    }
-  }
-}
-
-template <class S, int Used>
-SPLITFUSE_INLINE void write_quads(QuadSums& sums, int64_t first, ScoreWriter writer,
-                                  bool adds = false) {
-  constexpr int kVectors = S::kWidth / kQuads;
-  settle(sums);
-  SPLITFUSE_UNROLL
-  for (int key = 0; key < kQuadKeys; key += S::kKeysPerVector) {
-    Floats parts[4];
-    SPLITFUSE_UNROLL
-    for (int part = 0; part < 4; ++part) {
-      const Floats* turns = &sums[key + part / kVectors][part % kVectors];
-      parts[part] = turns[0];
-      SPLITFUSE_UNROLL
-      for (int turn = kVectors; turn < 4; turn += kVectors) parts[part] += turns[turn];
-    }
-    writer.write<S>(first + key, by_key_and_row<S::kWidth, Used>(sum_each(parts), LaneIndices{}),
-                    adds);
-  }
-}
-
-/// For more rows, where folding whole vectors would cost as much as the products. A vector holds
-/// four words each of several rows, and meets four words of a key, which the load repeats across
-/// it. The keys must be whole lines of words, `line_bytes` apart. Only the first `Used` vectors of
-/// rows are scored.
+/// For more rows, as `quads.hpp` describes. The keys must be whole lines of words, `line_bytes`
+/// apart.
 template <class S, bool Pairs, int Used>
 [[gnu::noinline]] void score_by_quads(const float* queries, KeyWords words, const KeyTile& tile,
                                       int64_t line_bytes, KeyRange keys, ScoreWriter writer,
@@ -215,14 +132,14 @@ template <class S, bool Pairs, int Used>
   Prefetcher::Cursor ahead = cursor;
   const float* const end = queries + words.stride * S::kWidth;
   for (int64_t first = keys.lo; first < keys.hi; first += kQuadKeys) {
+    const QuadRows rows(tile.key_rows + first);
     QuadSums sums = {};
     const float* q = queries;
     int64_t line = 0;
     ahead.before_loop(words.stride / kLine * kVectors);
     do {
       ahead.in_loop(kVectors);
-      multiply_quads<S, Pairs, Used>(
-          q, [&](int key) { return tile.key_rows[first + key] + line; }, sums);
+      multiply_quads<S, Pairs, Used>(q, rows.words_at(line), sums);
       line += line_bytes;
     } while ((q += kLine * S::kWidth) != end);
     write_quads<S, Used>(sums, first, writer);
@@ -230,7 +147,30 @@ template <class S, bool Pairs, int Used>
   cursor = ahead;
 }
 
-/// The same for some channels of keys that must become floats. A round converts the keys of the
+/// The same for keys that must become floats, where they are shuffled.
+template <class S, int Used, class Decode>
+[[gnu::noinline]] void decode_and_score(Decode decode, const float* queries, int64_t dim,
+                                        const KeyTile& tile, KeyRange keys, ScoreWriter writer,
+                                        Prefetcher::Cursor& cursor) {
+  Prefetcher::Cursor ahead = cursor;
+  QuadRows rows(tile.key_rows + keys.lo);
+  QuadLines lines = rows.decoded_at(decode, 0);
+  for (int64_t first = keys.lo; first < keys.hi; first += kQuadKeys) {
+    QuadSums sums = {};
+    for (int64_t channel = 0;; lines = rows.decoded_at(decode, channel)) {
+      ahead.in_loop(S::kWidth / kQuads);
+      multiply_quads<S, false, Used>(queries + channel * S::kWidth, lines, sums);
+      if ((channel += kLanes) == dim) break;
+    }
+    // The fold hides the wait for these.
+    rows = QuadRows(tile.key_rows + std::min<int64_t>(first + kQuadKeys, keys.hi - kQuadKeys));
+    lines = rows.decoded_at(decode, 0);
+    write_quads<S, Used>(sums, first, writer);
+  }
+  cursor = ahead;
+}
+
+/// Elsewhere they go through memory, some channels at a time. A round converts the keys of the
 /// next, so that their loads overlap its products. `room` takes two rounds' keys.
 template <class S, int Used, class Decode>
 [[gnu::noinline]] void convert_and_score(Decode decode, const float* queries, int64_t begin,
@@ -257,7 +197,8 @@ template <class S, int Used, class Decode>
       ahead.in_loop(S::kWidth / kQuads);
       const auto* lines = reinterpret_cast<const std::byte*>(room + channel * kQuadKeys);
       multiply_quads<S, false, Used>(
-          queries + channel * S::kWidth, [&](int key) { return lines + key * kCacheLine; }, sums);
+          queries + channel * S::kWidth,
+          [=](int key, int quad) { return quad_of(lines + key * kCacheLine, quad); }, sums);
       convert(rows, channel, next);
     } while ((channel += kLanes) != end);
     write_quads<S, Used>(sums, first, writer, begin != 0);

@@ -44,14 +44,21 @@ struct Passes {
 
   /// The vectors that the next pass takes, of those `left`.
   [[nodiscard]] constexpr int64_t take(int64_t left) const {
+    if (usual == 3 && left == 4) return 2;  // A lone vector would take a load for each product.
     if (left >= usual) return left <= usual + spare ? left : usual;
     return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
+  }
+
+  /// The channel at which the passes of so many vectors end.
+  [[nodiscard]] constexpr int64_t end_of(int vectors, int64_t channel, int64_t dim) const {
+    while (take((dim - channel) / kLanes) == vectors) channel += vectors * kLanes;
+    return channel;
   }
 
   /// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
   [[nodiscard]] constexpr int after(int vectors) const {
     if (vectors >= usual && vectors < usual + spare) return vectors + 1;
-    return std::min(vectors, usual) / 2;
+    return (std::min(vectors, usual) + 1) / 2;
   }
 };
 
@@ -119,6 +126,9 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
     for (int step = 0; step < kRun; weight += to_next[step++ % 2], values += kKeys) {
       if constexpr (Rows > 8) {
         if (step % 2 == 0) ahead.in_loop(3);  // The rounds of three passes of four rows.
+      } else if (Rows < 4 && step % kPerBurst == 0) {
+        ahead.in_light_loop(kPerBurst * kRounds / kBursts);
+        if constexpr (kBursts > 1) ahead.in_light_loop(kPerBurst);
       } else if (step % kPerBurst == 0) {
         ahead.in_loop(kPerBurst * kRounds / kBursts);
         if constexpr (kBursts > 1) ahead.in_loop(kPerBurst);

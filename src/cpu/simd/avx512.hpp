@@ -4,8 +4,6 @@
 
 #include <immintrin.h>
 
-#include <type_traits>
-
 #define SPLITFUSE_LANES 16
 #include "cpu/simd/vectors.hpp"
 
@@ -41,16 +39,12 @@ SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
 }
 
 /// After a loop. What is done with its sums next would make GCC move them in every round.
+SPLITFUSE_INLINE void settle(Floats& sum) { asm volatile("" : "+v"(sum)); }
+SPLITFUSE_INLINE void settle(Ints& sum) { asm volatile("" : "+v"(sum)); }
 template <class Sum, int Count>
 SPLITFUSE_INLINE void settle(Sum (&sums)[Count]) {
   SPLITFUSE_UNROLL
-  for (int index = 0; index < Count; ++index) {
-    if constexpr (std::is_array_v<Sum>) {
-      settle(sums[index]);
-    } else {
-      asm volatile("" : "+v"(sums[index]));
-    }
-  }
+  for (int index = 0; index < Count; ++index) settle(sums[index]);
 }
 
 SPLITFUSE_INLINE __m512i load_halves(const void* source) {

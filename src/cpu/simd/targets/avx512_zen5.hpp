@@ -8,7 +8,7 @@
 struct splitfuse::detail::avx512_zen5::Target : Avx512Base {
   static constexpr bool kBf16Dot = true, kByteDot = true, kByteTables = true;
   static constexpr bool kPipelines = true, kConvertsInPassing = true, kPrefetchesToL1 = true;
-  static constexpr bool kLongSlices = true;
+  static constexpr bool kLongSlices = true, kShufflesKeys = true;
   static constexpr int kFloatPassRows = 8, kSliceStreams = 4, kBytesAhead = 16 << 10;
   static int preference(const Cpu& cpu) {
     if (!cpu.int8_dot || !cpu.bf16_dot) return 0;

@@ -1,0 +1,62 @@
+#pragma once
+
+// A slice's three stages, chosen once for a run of keys.
+
+#include <span>
+
+#include "cpu/kernels/pipelined_products.hpp"
+#include "cpu/kernels/strided_products.hpp"
+
+SPLITFUSE_TARGET_BEGIN
+
+struct SliceStages {
+  struct {
+    void (*score)(const SliceWork& work, const float* queries, const SliceRows& rows);
+    void (*weigh)(const SliceWork& work, Block& block, const Slice& slice);
+    void (*add)(const SliceWork& work, const Block& block, const SliceRows& rows, int64_t channel);
+  } listed{};
+  /// Some formats and targets lack these.
+  struct {
+    void (*score)(const SliceWork& work, const StridedRows& slice);
+    void (*weigh)(const SliceWork& work, std::span<Block> blocks);
+    void (*add)(const SliceWork& work, const StridedRows& slice, int64_t channel);
+  } strided{};
+  int queries_at = 0;  ///< Of those that `score` takes, among a block's.
+
+  template <class Decode>
+  static constexpr bool kStrides = Target::kLongSlices&& kChannelBytes<Decode> > 1;
+
+  template <class S, int Rows, class Decode>
+  void score_by_channels() {
+    listed.score = score_slice<S, Rows, Decode>;
+    strided.score = nullptr;
+    if constexpr (kStrides<Decode> && Rows <= 4) strided.score = score_strided<S, Rows, Decode>;
+  }
+
+  template <class S, class Decode>
+  void score_by_quads() {
+    listed.score = score_slice_by_quads<S, Decode>;
+    if constexpr (kStrides<Decode>) strided.score = score_strided_by_quads<S, Decode>;
+  }
+
+  /// Chooses the products that take a row's first pass. Reaching them through the others would
+  /// show.
+  template <class S, bool Pairs, int Rows, class Decode,
+            int Vectors = slice_passes_for(Rows, Pairs).usual>
+  void weigh_and_add(int64_t dim, bool is_cached) {
+    constexpr Passes kPasses = slice_passes_for(Rows, Pairs);
+    if constexpr (Vectors > kVectorsPerRead<Decode>) {
+      if (kPasses.take(dim / kLanes) != Vectors)
+        return weigh_and_add<S, Pairs, Rows, Decode, kPasses.after(Vectors)>(dim, is_cached);
+    }
+    listed.weigh = weigh_slice<S, Pairs>;
+    listed.add = is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
+                           : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
+    if constexpr (kStrides<Decode>) {
+      strided.weigh = weigh_strided<S, Pairs>;
+      strided.add = add_strided<Pairs, Rows, Decode, Vectors>;
+    }
+  }
+};
+
+SPLITFUSE_TARGET_END
