@@ -308,7 +308,8 @@ template <bool FromMemory, bool Pairs, int Rows, class Decode, int Vectors>
   const auto decode = Decode::of(work.values, 0);
   const int64_t dim = work.values.dim;
   const auto [now, later, count] = rows;
-  const int64_t end = kPasses.end_of(Vectors, channel, dim);
+  int64_t end = channel;
+  while (kPasses.take((dim - end) / kLanes) == Vectors) end += Vectors * kLanes;
   ValueFetcher<Decode, Vectors, FromMemory> fetcher(later, channel, end);
   for (; channel < end; channel += Vectors * kLanes) {
     if (!FromMemory) fetcher = {later, channel, end};

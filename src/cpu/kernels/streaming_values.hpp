@@ -49,12 +49,6 @@ struct Passes {
     return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(left)));
   }
 
-  /// The channel at which the passes of so many vectors end.
-  [[nodiscard]] constexpr int64_t end_of(int vectors, int64_t channel, int64_t dim) const {
-    while (take((dim - channel) / kLanes) == vectors) channel += vectors * kLanes;
-    return channel;
-  }
-
   /// The sizes of passes, in the order in which a row may need them: 4, 5, 6, 2, 1, for example.
   [[nodiscard]] constexpr int after(int vectors) const {
     if (vectors >= usual && vectors < usual + spare) return vectors + 1;

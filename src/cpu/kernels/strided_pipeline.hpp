@@ -2,7 +2,6 @@
 
 // Takes the streams of keys that seem cached through the strided stages.
 
-#include <algorithm>
 #include <span>
 
 #include "cpu/kernels/slice_stages.hpp"
@@ -23,7 +22,7 @@ class StridedPipeline {
 
   /// No stream may leave its page within a slice, and the CPU's prefetcher needs rows without gaps.
   [[nodiscard]] bool serves(int num_heads) const {
-    constexpr int kMostHeads = 4;  // Both keep their pieces close together.
+    constexpr int kMostHeads = 4;  // Both keep their turns close together.
     constexpr int64_t kWidestRow = 1024;
     const Segment& segment = *streams_.segment;
     const int64_t slot = segment.offset + streams_.keys.lo;
@@ -39,25 +38,22 @@ class StridedPipeline {
            !streams_.keys.empty() && is_dense(work_.keys) && is_dense(work_.values);
   }
 
-  /// Heads that lie side by side go together, in about the order of their addresses. With more
-  /// rows, their pieces would cost too much arithmetic.
   SPLITFUSE_INLINE void run(std::span<Block> blocks) const {
-    constexpr int kPiece = 8;
-    if (work_.keys.has_heads_side_by_side() && blocks.size() > 1 && blocks[0].width <= 4)
-      return run_together(blocks, kPiece);
-    for (Block& block : blocks) run_together({&block, 1}, StridedRows::kKeys);
+    if (work_.keys.has_heads_side_by_side() && blocks[0].num_rows <= StridedRows::kMostRowsInTurns)
+      return run_together(blocks);
+    for (Block& block : blocks) run_together({&block, 1});
   }
 
  private:
   static constexpr int kRowsPerSlice = StridedRows::kKeys / StridedRows::kStreams;
 
   /// In the order of `SlicePipeline::run_singly`.
-  [[gnu::noinline]] void run_together(std::span<Block> blocks, int piece) const {
+  [[gnu::noinline]] void run_together(std::span<Block> blocks) const {
     const auto [score, weigh, add] = stages_.strided;
     const int length = streams_.size() / StridedRows::kStreams;
     const int head = blocks[0].head;
-    StridedRows keys{{}, blocks, std::max(piece, kLanes / blocks[0].width)};
-    StridedRows values[2] = {{{}, blocks, piece}, {{}, blocks, piece}};
+    StridedRows keys{{}, blocks};
+    StridedRows values[2] = {keys, keys};
     for (int done = 0, turn = 0; done <= length; done += kRowsPerSlice, turn ^= 1) {
       if (done != 0) weigh(work_, blocks);
       if (done != length) {

@@ -12,15 +12,17 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// The keys, or values, of a whole slice, for a few heads that take turns piece by piece. Each head
-/// has its part of the scores, the weights and the waiting sums.
+/// The keys, or values, of a whole slice. Several heads take turns every few keys, so that rows
+/// which lie side by side are read in about the order of their addresses. Each head has its part
+/// of the scores and the weights.
 struct StridedRows {
   static constexpr int kStreams = 4;
   static constexpr int kKeys = Slice::kMaxKeys;
+  /// With more rows, their turns would cost too much arithmetic.
+  static constexpr int kMostRowsInTurns = 2;
 
   const std::byte* first[kStreams];  ///< Of each stream, for the first head.
   std::span<Block> blocks;
-  int64_t piece;
 };
 
 /// With few products to a line, the CPU looks far enough ahead by itself. Otherwise each stream
@@ -37,33 +39,32 @@ template <class S, int Rows, class Decode>
   const int64_t row_step = work.keys.row_stride / kChannelBytes<Decode>;
   const int64_t head_step = work.keys.head_stride / kChannelBytes<Decode>;
   const float factor = work.factor;
-  const auto& [rows, blocks, piece] = slice;
+  const std::span blocks =
+      slice.blocks.first(Rows <= slice.kMostRowsInTurns ? slice.blocks.size() : 1);
   KeyGroup<kStreams, kPrefetchesStrided<Rows, Decode>> keys;
   SPLITFUSE_UNROLL
   for (int stream = 0; stream < kStreams; ++stream) {
-    keys.now[stream] = rows[stream];
-    keys.later[stream] = rows[stream] + work.keys.row_stride;
+    keys.now[stream] = slice.first[stream];
+    keys.later[stream] = slice.first[stream] + work.keys.row_stride;
   }
-  for (int64_t first = 0; first < slice.kKeys; first += piece) {
-    for (int64_t head = 0; head < std::ssize(blocks); ++head) {
-      const float* queries = blocks[head].queries;
-      float* scores = work.scores + (head * slice.kKeys + first) * S::kWidth;
-      const float* const end = scores + piece * S::kWidth;
-      int64_t start = head * head_step + first / slice.kStreams * row_step;
-      do {
-        Floats folded[kKeys * Rows / 4];
-        SPLITFUSE_UNROLL
-        for (int key = 0; key < kKeys; key += kStreams, start += row_step)
-          multiply_keys<S, Rows>(decode, queries, keys, as_index(start), dim,
-                                 folded + key * Rows / 4);
-        write_folded<S, Rows, kKeys>(folded, factor, scores);
-        scores += kLanes;
-      } while (scores != end);
+  for (int64_t step = 0; step < slice.kKeys / kStreams; step += kKeys / kStreams) {
+    float* scores = work.scores + step * kStreams * S::kWidth;
+    int64_t start = step * row_step;
+    for (const Block& block : blocks) {
+      Floats folded[kKeys * Rows / 4];
+      SPLITFUSE_UNROLL
+      for (int key = 0; key < kKeys; key += kStreams) {
+        multiply_keys<S, Rows>(decode, block.queries, keys,
+                               as_index(start + key / kStreams * row_step), dim,
+                               folded + key * Rows / 4);
+      }
+      write_folded<S, Rows, kKeys>(folded, factor, scores);
+      scores += slice.kKeys * S::kWidth;
+      start += head_step;
     }
   }
 }
 
-/// For one head, in one piece.
 template <class S, class Decode>
 [[gnu::noinline]] void score_strided_by_quads(const SliceWork& work, const StridedRows& slice) {
   constexpr int kVectors = S::kWidth / kQuads;
@@ -96,49 +97,83 @@ template <class S, bool Pairs>
   }
 }
 
+/// Adds a value of each stream, `start` channels after its first. Returns the next weights.
+template <bool Pairs, class Decode, int Rows, int Vectors>
+SPLITFUSE_INLINE const float* add_step(const StridedRows& rows, int64_t start, const float* weights,
+                                       Floats (&sums)[Rows][Vectors]) {
+  start = as_index(start);
+  SPLITFUSE_UNROLL
+  for (int key = 0; key < StridedRows::kStreams; key += Pairs ? 2 : 1) {
+    add_products<Pairs>(Decode(), rows.first + key, start, weights, sums);
+    weights += std::bit_ceil(unsigned{Rows});
+  }
+  return weights;
+}
+
+/// One pass, for one head.
 template <bool Pairs, int Rows, class Decode, int Vectors>
-[[gnu::noinline]] void add_strided(const SliceWork& work, const StridedRows& slice, int64_t begin) {
-  constexpr Passes kPasses = slice_passes_for(Rows, Pairs);
-  constexpr int kWidth = std::bit_ceil(unsigned{Rows});
-  constexpr int kKeysPerWeight = Pairs ? 2 : 1;
-  const auto decode = Decode::of(work.values, 0);
-  const int64_t dim = work.values.dim;
+SPLITFUSE_INLINE void add_alone(const SliceWork& work, const StridedRows& rows, int64_t channel) {
+  const int64_t row_step = work.values.row_stride / kChannelBytes<Decode>;
+  Floats sums[Rows][Vectors] = {};
+  const float* weights = work.weights;
+  int64_t start = channel;
+  for (int step = 0; step < rows.kKeys / rows.kStreams; ++step, start += row_step) {
+    if constexpr (kPrefetchesStrided<Rows, Decode>) {
+      const int64_t later = as_index(start + 2 * row_step);
+      SPLITFUSE_UNROLL
+      for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
+        QuadRows(rows.first).prefetch((later + vector * kLanes) * kChannelBytes<Decode>);
+    }
+    weights = add_step<Pairs, Decode>(rows, start, weights, sums);
+  }
+  settle(sums);
+  add_sums(sums, rows.blocks[0], channel, work.values.dim);
+}
+
+/// One pass, for heads that take turns every two steps. Their sums wait in memory.
+template <bool Pairs, int Rows, class Decode, int Vectors>
+SPLITFUSE_INLINE void add_in_turns(const SliceWork& work, const StridedRows& rows,
+                                   int64_t channel) {
+  constexpr int kWords = Rows * Vectors * kLanes;
   const int64_t row_step = work.values.row_stride / kChannelBytes<Decode>;
   const int64_t head_step = work.values.head_stride / kChannelBytes<Decode>;
-  const int64_t end = kPasses.end_of(Vectors, begin, dim);
-  const auto [rows, blocks, piece] = slice;
-  for (int64_t first = 0; first < slice.kKeys; first += piece) {
-    for (int64_t head = 0; head < std::ssize(blocks); ++head) {
-      for (int64_t channel = begin; channel < end; channel += Vectors * kLanes) {
-        float* const kept = work.piece.sums + (head * dim + channel) * Rows;
-        Floats sums[Rows][Vectors] = {};
-        if (first != 0) resume_sums(kept, sums);
-        const float* weights =
-            work.weights + (head * slice.kKeys + first / kKeysPerWeight) * kWidth;
-        const float* const last = weights + piece / kKeysPerWeight * kWidth;
-        int64_t start = head * head_step + first / slice.kStreams * row_step + channel;
-        do {
-          start = as_index(start);
-          if constexpr (kPrefetchesStrided<Rows, Decode>) {
-            const int64_t later = as_index(start + 2 * row_step);
-            SPLITFUSE_UNROLL
-            for (int vector = 0; vector < Vectors; vector += kVectorsPerLine<Decode>)
-              QuadRows(rows).prefetch((later + vector * kLanes) * kChannelBytes<Decode>);
-          }
-          SPLITFUSE_UNROLL
-          for (int key = 0; key < StridedRows::kStreams; key += kKeysPerWeight, weights += kWidth)
-            add_products<Pairs>(decode, rows + key, start, weights, sums);
-          start += row_step;
-        } while (weights != last);
-        settle(sums);
-        first + piece < slice.kKeys ? keep_sums(sums, kept)
-                                    : add_sums(sums, blocks[head], channel, dim);
-      }
+  float* const waiting = work.piece.sums;
+  float* const end = waiting + rows.blocks.size() * kWords;
+  Floats sums[Rows][Vectors] = {};
+  for (float* kept = waiting; kept != end; kept += kWords) keep_sums(sums, kept);
+  for (int64_t step = 0; step < rows.kKeys / rows.kStreams; step += 2) {
+    const float* weights = work.weights + step * rows.kStreams / (Pairs ? 2 : 1) * Rows;
+    int64_t start = step * row_step + channel;
+    for (float* kept = waiting; kept != end; kept += kWords) {
+      resume_sums(kept, sums);
+      add_step<Pairs, Decode>(rows, start + row_step,
+                              add_step<Pairs, Decode>(rows, start, weights, sums), sums);
+      keep_sums(sums, kept);
+      weights += rows.kKeys * Rows;
+      start += head_step;
     }
   }
-  if constexpr (Vectors > kVectorsPerRead<Decode>) {
-    if (end != dim) add_strided<Pairs, Rows, Decode, kPasses.after(Vectors)>(work, slice, end);
+  for (int64_t head = 0; head < std::ssize(rows.blocks); ++head) {
+    resume_sums(waiting + head * kWords, sums);
+    add_sums(sums, rows.blocks[head], channel, work.values.dim);
   }
+}
+
+/// As `add_slice`.
+template <bool Pairs, int Rows, class Decode, int Vectors>
+[[gnu::noinline]] void add_strided(const SliceWork& work, const StridedRows& slice,
+                                   int64_t channel) {
+  constexpr Passes kPasses = slice_passes_for(Rows, Pairs);
+  const int64_t dim = work.values.dim;
+  const StridedRows rows = slice;  // A copy stays in registers.
+  for (; kPasses.take((dim - channel) / kLanes) == Vectors; channel += Vectors * kLanes) {
+    Rows <= rows.kMostRowsInTurns&& rows.blocks.size() > 1
+        ? add_in_turns<Pairs, Rows, Decode, Vectors>(work, rows, channel)
+        : add_alone<Pairs, Rows, Decode, Vectors>(work, rows, channel);
+    if (channel + Vectors * kLanes == dim) return;
+  }
+  if constexpr (Vectors > kVectorsPerRead<Decode>)
+    add_strided<Pairs, Rows, Decode, kPasses.after(Vectors)>(work, slice, channel);
 }
 
 SPLITFUSE_TARGET_END
