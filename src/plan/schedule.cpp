@@ -73,11 +73,16 @@ void Schedule::add_all_items(const CheckedBatch& batch, int num_threads) {
   // With all the heads of their keys, items read tokens-first pages up to a tenth faster.
   const int64_t reading_target = target_cost(total_cost, num_threads, 2 * kSmallItem);
   for (int32_t number = 0; number < std::ssize(spans); ++number) {
+    // Where arithmetic is the limit, heads gain little together. So those of the last spans go
+    // apart, to even out cores of unequal speed.
+    const int64_t tapered = num_threads == 1 ? target : to_cost(left / (1.5 * num_threads));
     // More rows in an item read the keys less often. It may grow while the later spans can keep
     // the other threads busy for twice as long.
     left -= estimate(spans[number]);
     const int64_t covered = to_cost(left) / std::max(2 * (num_threads - 1), 1);
-    add_items(number, is_reading(spans[number]) ? reading_target : std::max(target, covered));
+    const int64_t grown = std::max(target, covered);
+    is_reading(spans[number]) ? add_items(number, reading_target, reading_target)
+                              : add_items(number, grown, std::min(grown, tapered));
   }
   std::sort(items.begin(), items.end(), [](const WorkItem& a, const WorkItem& b) {
     return std::tie(b.cost, a.span, a.key_split, a.first_head, a.first_row) <
@@ -235,7 +240,7 @@ void Schedule::plan_merge(Span& span, bool fits_one_item) {
 
 /// Makes items as large as the target allows: more rows reuse a packed tile, and more heads read
 /// longer stretches of memory.
-void Schedule::add_items(int32_t number, int64_t target_cost) {
+void Schedule::add_items(int32_t number, int64_t target_cost, int64_t target_of_heads) {
   Span& span = spans[number];
   const int64_t rows = span.num_tokens * group_;
   const auto estimate = [&](int64_t num_rows) {
@@ -259,7 +264,7 @@ void Schedule::add_items(int32_t number, int64_t target_cost) {
   const auto item_splits =
       static_cast<int32_t>(ceil_div(span.num_splits, ceil_div(span.num_splits, most_splits)));
   const int64_t most_heads = std::clamp<int64_t>(
-      std::min(target_cost / estimate(item_rows) / item_splits, kMaxItemRows / padded_rows), 1,
+      std::min(target_of_heads / estimate(item_rows) / item_splits, kMaxItemRows / padded_rows), 1,
       num_kv_heads_);
   // Heads that skip keys share no reads, and their costs vary.
   const int64_t item_heads =

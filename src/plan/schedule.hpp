@@ -62,7 +62,7 @@ class Schedule : public Work {
   void add_all_items(const CheckedBatch& batch, int num_threads);
   void link_queues(const CheckedBatch& batch, int num_threads);
   void plan_merge(Span& span, bool fits_one_item);
-  void add_items(int32_t number, int64_t target_cost);
+  void add_items(int32_t number, int64_t target_cost, int64_t target_of_heads);
   [[nodiscard]] int64_t cost_of(const Span& span, int64_t first_row, int64_t num_rows,
                                 KeyRange keys) const;
 
