@@ -4,8 +4,7 @@
 //
 // The call gives a vector of int16, in the decoder's own order; `to_order` moves floats likewise.
 // `pair` gives two rows' int16 paired channel by channel, and `unpair` sorts the sums of those.
-// `quads` gives as many channels as bytes, plus 128, in the order of `to_quads`. Each half of them
-// is repeated across a vector. `bytes` gives a vector of signed bytes in order, or half of one.
+// `bytes` gives a vector of signed bytes in order, or half of one. `unsigned_bytes` adds 128.
 
 #include "cpu/codecs/int4.hpp"
 #include "cpu/codecs/rows.hpp"
@@ -40,11 +39,11 @@ struct Int8Integers {
       zip<4>(sums[index], sums[index + 1], LaneIndices{});
   }
 
-  SPLITFUSE_INLINE static EvenOdd quads(const std::byte* row, int64_t word) {
-    return {as<Floats>(load_quarter(row + 2 * word) ^ kByteOffsets),
-            as<Floats>(load_quarter(row + 2 * word + kLanes) ^ kByteOffsets)};
+  template <bool Whole>
+  SPLITFUSE_INLINE static Floats unsigned_bytes(const std::byte* row, int64_t channel) {
+    const Floats stored = Whole ? load(row + channel) : load_first(row + channel, kInt16Lanes);
+    return as<Floats>(as<Bits>(stored) ^ kByteOffsets);
   }
-  SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) { return {first, second}; }
 
   template <bool Whole>
   SPLITFUSE_INLINE static Ints bytes(const std::byte* row, int64_t channel) {
@@ -92,14 +91,11 @@ struct Int4Integers {
     }
   }
 
-  SPLITFUSE_INLINE static EvenOdd quads(const std::byte* row, int64_t word) {
+  template <bool Whole>
+  SPLITFUSE_INLINE static Floats unsigned_bytes(const std::byte* row, int64_t channel) {
     const Bits levels = load_quarter(kInt4Levels.data()) ^ kByteOffsets;
-    const Bits packed = load_quarter(row + word);
-    return {look_up_int8(levels, packed & 0x0F0F0F0F),
-            look_up_int8(levels, packed >> 4 & 0x0F0F0F0F)};
-  }
-  SPLITFUSE_INLINE static EvenOdd to_quads(Floats first, Floats second) {
-    return unzip(first, second, LaneIndices{});
+    const Bits packed = spread_bytes<Whole>(row + static_cast<uint64_t>(channel) / 2);
+    return look_up_int8(levels, (packed | packed << 4) & 0x0F0F0F0F);
   }
 
   template <bool Whole>

@@ -41,12 +41,16 @@ class Int16StreamingKernel : public StreamingKernel {
            has_integers(call.cache.keys) && has_integers(call.cache.values) && call.head_dim <= 256;
   }
 
-  [[nodiscard]] int query_words() const { return words_.stride + words_.stride / 2; }
+  [[nodiscard]] int query_words() const {
+    return words_.stride + static_cast<int>(round_up(words_.stride, kByteLanes)) / 2;
+  }
 
   void load_queries(const ItemRows& rows, const Block& block) {
     StreamingKernel::load_queries(rows, block);
     State& state = state_of(block) = State{};
     state.has_even_values = call_.basis.rotates;
+    if (scores_by_digits(block.width) && words_.stride % kByteLanes != 0)
+      std::fill_n(int16_queries(block) + words_.stride / kByteLanes * 8 * kLanes, 8 * kLanes, 0.0F);
     float worst_error = 0;
     for (int row = 0; row < block.width; ++row) {
       const float* query = work_.staging + row * words_.stride;
@@ -114,18 +118,18 @@ class Int16StreamingKernel : public StreamingKernel {
   SPLITFUSE_INLINE void score_rounded(const Block& block, const KeyTile& tile, KeyRange keys) {
     const Int16ScoreWriter writer{writer_for(tile), state_of(block).query_units};
     const float* queries = int16_queries(block);
-    const int num_words = words_.stride / 2;
     with_integers(call_.cache.keys, [&](auto decode) {
       if constexpr (scores_by_digits(S::kWidth)) {
-        score_by_digits(decode, queries, state_of(block).offsets, num_words, tile, keys.hi, writer,
-                        ahead_);
+        score_by_digits(decode, queries, state_of(block).offsets, call_.head_dim, tile, keys.hi,
+                        writer, ahead_);
       } else if constexpr (Target::kSignedByteDot) {
         with_rows<S>(block, [&](auto rows) {
           score_by_bytes<S, rows>(decode, queries, call_.head_dim, tile, writer, ahead_);
         });
       } else {
         with_rows<S>(block, [&](auto rows) {
-          score_by_channels<S, rows, true>(decode, queries, num_words, tile, keys, writer, ahead_);
+          score_by_channels<S, rows, true>(decode, queries, words_.stride / 2, tile, keys, writer,
+                                           ahead_);
         });
       }
     });
@@ -157,15 +161,14 @@ class Int16StreamingKernel : public StreamingKernel {
     for (int channel = 0; channel < words_.stride; channel += kInt16Lanes) {
       Floats first = rounder.round(load(query + channel));
       Floats second = rounder.round(load(query + channel + kLanes));
-      float* target = int16_queries(block) + channel / 2 * block.width;
+      float* const target = int16_queries(block);
       if (scores_by_digits(block.width)) {
-        const auto [one, other] = Decode::to_quads(first, second);
-        offsets +=
-            put_digits(one, target + row * 4) + put_digits(other, target + 2 * kLanes + row * 4);
+        offsets += put_digits(first, row, channel, target);
+        offsets += put_digits(second, row, channel + kLanes, target);
       } else {
         if (!Target::kSignedByteDot) Decode::to_order(first, second);
         const auto [even, odd] = unzip(first, second, LaneIndices{});
-        store(target + row * kLanes, pair_int16(even, odd));
+        store(target + channel / 2 * block.width + row * kLanes, pair_int16(even, odd));
       }
     }
     return sum_across(offsets)[0];

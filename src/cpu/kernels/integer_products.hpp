@@ -25,57 +25,76 @@ struct Int16ScoreWriter {
 /// The largest int16 that splits into two signed bytes, as 256 * high + low.
 inline constexpr float kLargestTwoDigits = 127 * 256 + 127;
 
-/// Stores the low halves of a vector's words for `score_by_digits`, which takes queries as
-/// [16 channels][digit][row][channel]. Returns what a key's offset of 128 adds to their products.
-SPLITFUSE_INLINE Ints put_digits(Floats rounded, float* target) {
+/// The channels in a vector of bytes.
+inline constexpr int kByteLanes = 4 * kLanes;
+
+/// Stores the low halves of a vector's words, a row's channels from `channel` on, for
+/// `score_by_digits`. That takes queries as [vector of bytes][step][digit], in the lanes of
+/// shuffled quads. Returns what a key's offset of 128 adds to their products.
+SPLITFUSE_INLINE Ints put_digits(Floats rounded, int row, int channel, float* queries) {
   const Ints whole = as<Ints>(as<Bits>(rounded) << 16) >> 16;
-  store_bytes(target, whole);
-  store_bytes(target + kLanes, (whole + 128) >> 8);
+  float digits[2][4];
+  store_bytes(digits[0], whole);
+  store_bytes(digits[1], (whole + 128) >> 8);
+  float* lane = queries + channel / kByteLanes * 8 * kLanes + channel % kByteLanes / 4 + row;
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < 8; ++index)
+    store(lane + index * kLanes, load<int32_t>(&digits[index % 2][index / 2 ^ row]));
   return whole * 128;
 }
 
-/// Scores four rows with byte products. A vector holds 16 channels of each row, and meets those of
-/// a key, which the load repeats across it. So there is little to fold, and no key is widened.
-/// The products want unsigned keys, for which `offsets` makes up.
+/// Adds a vector of bytes of each key, or half of one, to its sums for both digits.
+template <bool Whole, class Decode, int Keys>
+SPLITFUSE_INLINE void multiply_digits(const float* queries, const std::byte* const* keys,
+                                      int64_t channel, Ints (&sums)[Keys][2],
+                                      Prefetcher::Cursor& ahead) {
+  Floats bytes[Keys];
+  SPLITFUSE_UNROLL
+  for (int key = 0; key < Keys; ++key)
+    bytes[key] = Decode::template unsigned_bytes<Whole>(keys[key], channel);
+  SPLITFUSE_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    if (Whole || step % 2 == 0) ahead.step(2);
+    const Floats low = load(queries + 2 * channel + 2 * step * kLanes);
+    const Floats high = load(queries + 2 * channel + (2 * step + 1) * kLanes);
+    SPLITFUSE_UNROLL
+    for (int key = 0; key < Keys; ++key) {
+      const Floats swapped = swap_lanes(bytes[key], step);
+      sums[key][0] = dot_bytes(swapped, low, sums[key][0]);
+      sums[key][1] = dot_bytes(swapped, high, sums[key][1]);
+    }
+  }
+}
+
+/// Scores four rows with byte products, by shuffled quads: see `quads.hpp`. So there is little to
+/// fold, and no key is widened. The products want unsigned keys, for which `offsets` makes up.
 template <class Decode>
-[[gnu::noinline]] void score_by_digits(Decode decode, const float* queries, Ints offsets,
-                                       int64_t num_words, const KeyTile& tile, int64_t end,
+[[gnu::noinline]] void score_by_digits(Decode /*decode*/, const float* queries, Ints offsets,
+                                       int64_t dim, const KeyTile& tile, int64_t end,
                                        Int16ScoreWriter writer, Prefetcher::Cursor& cursor) {
   constexpr int kKeys = kAccumulators / 2;
   constexpr int kKeysAhead = 2 * kKeys;  // These come on from the L2 cache to the L1 cache.
   Prefetcher::Cursor ahead = cursor;
   for (int64_t first = 0; first < end; first += kKeys) {
-    Ints low[kKeys] = {};
-    Ints high[kKeys] = {};
+    Ints sums[kKeys][2] = {};
     const std::byte* const* coming = tile.key_rows + std::min(first + kKeysAhead, end - kKeys);
-    for (int64_t byte = 0; byte < num_words * Decode::kBytesPerWord; byte += kCacheLine) {
+    for (int64_t byte = 0; byte < dim / 2 * Decode::kBytesPerWord; byte += kCacheLine) {
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) __builtin_prefetch(coming[key] + byte);
     }
-    int64_t word = 0;
-    do {
-      ahead.step(4);
-      Floats digits[4];
-      SPLITFUSE_UNROLL
-      for (int index = 0; index < 4; ++index)
-        digits[index] = load(queries + 4 * word + index * kLanes);
-      SPLITFUSE_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        const auto [one, other] = decode.quads(tile.key_rows[first + key], word);
-        low[key] = dot_bytes(other, digits[2], dot_bytes(one, digits[0], low[key]));
-        high[key] = dot_bytes(other, digits[3], dot_bytes(one, digits[1], high[key]));
-      }
-    } while ((word += kLanes) != num_words);
-    settle(low);
-    settle(high);
+    int64_t channel = 0;
+    for (; channel + kByteLanes <= dim; channel += kByteLanes)
+      multiply_digits<true, Decode>(queries, tile.key_rows + first, channel, sums, ahead);
+    if (channel != dim)
+      multiply_digits<false, Decode>(queries, tile.key_rows + first, channel, sums, ahead);
+    settle(sums);
     SPLITFUSE_UNROLL
     for (int key = 0; key < kKeys; key += 4) {
-      Ints sums[4];
+      Ints wholes[4];
       SPLITFUSE_UNROLL
       for (int index = 0; index < 4; ++index)
-        sums[index] = low[key + index] + high[key + index] * 256;
-      writer.write<Shape<4>>(first + key,
-                             by_key_and_row<4, 1>(sum_each(sums), LaneIndices{}) - offsets);
+        wholes[index] = sums[key + index][0] + sums[key + index][1] * 256;
+      writer.write<Shape<4>>(first + key, sum_quads(wholes, LaneIndices{}) - offsets);
     }
   }
   cursor = ahead;

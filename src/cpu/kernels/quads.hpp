@@ -141,8 +141,8 @@ SPLITFUSE_INLINE void multiply_quads(const float* queries, const Read& read, Qua
 }
 
 /// From [row in the vector][key][vector], as the fold of neighbours leaves them, to [key][row].
-template <int Width, int Used, class Vector, int... Lane>
-SPLITFUSE_INLINE Vector by_key_and_row(Vector x, std::integer_sequence<int, Lane...> /*lanes*/) {
+template <int Width, int Used, int... Lane>
+SPLITFUSE_INLINE Floats by_key_and_row(Floats x, std::integer_sequence<int, Lane...> /*lanes*/) {
   constexpr int kVectors = Width / kQuads;
   constexpr auto kSource = [](int row) {
     return row < Used * kQuads ? row / Used * 4 + row % Used : Used;
@@ -151,13 +151,13 @@ SPLITFUSE_INLINE Vector by_key_and_row(Vector x, std::integer_sequence<int, Lane
 }
 
 /// Quad i gets the sum of the quads of parts[i].
-template <int... Lane>
-SPLITFUSE_INLINE Floats sum_quads(Floats (&parts)[4], std::integer_sequence<int, Lane...> lanes) {
-  Floats halves[2];
+template <class Vector, int... Lane>
+SPLITFUSE_INLINE Vector sum_quads(Vector (&parts)[4], std::integer_sequence<int, Lane...> lanes) {
+  Vector halves[2];
   SPLITFUSE_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const Floats a = parts[2 * half];
-    const Floats b = parts[2 * half + 1];
+    const Vector a = parts[2 * half];
+    const Vector b = parts[2 * half + 1];
     halves[half] = __builtin_shufflevector(a, b, (Lane < kLanes / 2 ? Lane : Lane + kLanes)...) +
                    __builtin_shufflevector(a, b, (Lane + kLanes / 2)...);
   }

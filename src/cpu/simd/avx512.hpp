@@ -32,6 +32,9 @@ inline constexpr Ints kIota = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+/// GCC would compare and blend.
+SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
 /// GCC's intrinsic would move the sums from register to register.
 SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

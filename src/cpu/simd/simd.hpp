@@ -52,6 +52,8 @@ Bits zip_int16(const void* first, const void* second);
 bool all_below(Floats x, float limit);
 // With `kByteDot`, as in avx512_vnni.hpp:
 Ints dot_bytes(Floats a, Floats b, Ints sum);
+template <bool Whole>
+Bits spread_bytes(const void* source);
 Floats look_up_int8(Bits table, Bits indices);
 // With `kSignedByteDot`, as in targets/neon_bf16.hpp, which also needs a few of those above:
 Ints dot_signed_bytes(Ints a, Ints b, Ints sum);
@@ -122,7 +124,10 @@ SPLITFUSE_INLINE int store_chosen(int32_t* target, Ints numbers, Floats flags) {
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 /// Both give `b` where either is NaN.
-SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+template <class = void>
+SPLITFUSE_INLINE Floats max(Floats a, Floats b) {
+  return a > b ? a : b;
+}
 SPLITFUSE_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 SPLITFUSE_INLINE Floats abs(Floats x) { return as<Floats>(as<Bits>(x) & 0x7FFFFFFF); }
 
