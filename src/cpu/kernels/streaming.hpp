@@ -318,8 +318,8 @@ class StreamingKernel {
   bool value_pairs_ = false;
   bool converts_keys_ = false;
   bool packs_keys_ = false;
-  bool ends_lightly_ =
-      false;  ///< With a block of few rows, which leaves prefetching to the others.
+  /// With a block of few rows, which leaves prefetching to the others.
+  bool ends_lightly_ = false;
   uint32_t score_rounds_ = 0;
   uint32_t value_rounds_ = 0;
 
