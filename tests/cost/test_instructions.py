@@ -8,8 +8,8 @@ import pytest
 
 # With GCC 12 and the avx2 kernels. After a change that is meant to move one, write the new count.
 COUNTS = {
-    "overhead": 34_400,
-    "decode": 667_000,
+    "overhead": 30_200,
+    "decode": 542_000,
     "decode-int8": 676_000,
     "verify": 1_950_000,
     "prefill": 13_140_000,

@@ -26,6 +26,7 @@ Recipe draw_long_decode(Random& random) {
   recipe.group = random.pick({1, 1, 2, 3, 4, 4, 5, 6, 7, 8});
   recipe.head_dim = 16 * random.between(2, recipe.num_kv_heads > 3 ? 8 : 17);
   recipe.value_dim = random.one_in(3) ? 16 * random.between(2, 11) : recipe.head_dim;
+  if (random.one_in(6)) recipe.value_dim += 8;  // Whole vectors on AVX2, but not whole lines.
   recipe.page_size = random.pick({16, 16, 128, 5, 48});
   recipe.kv_offsets = random.one_in(3);
   recipe.requests = {{.q_len = random.between(1, 8 / recipe.group),

@@ -42,6 +42,7 @@ struct SliceSizes {
   int batch = 1;  ///< All their keys are read, and then all their values.
   int heads = 1;  ///< Those of so many heads take turns piece by piece.
   bool is_cached = false;
+  bool across_heads = false;  ///< Whether the prefetches take whole tokens.
 
   static SliceSizes of(const Region& region, int num_heads, int block_width) {
     const auto keys_in = [&](uint64_t num_bytes) {
@@ -49,9 +50,16 @@ struct SliceSizes {
       return std::clamp(static_cast<int>(keys), Target::kSliceStreams, kMostKeys);
     };
     const int far = keys_in(Target::kBytesAhead);
-    // On a Xeon a slice is as long as the prefetches' lead, so that two fit the L1 cache.
-    if (!Target::kLongSlices)
-      return {.slice = std::max(far, kLeastKeys), .keys_ahead = far, .values_ahead = far};
+    if (!Target::kLongSlices) {
+      // A slice is as long as the prefetches' lead, so that two fit the L1 cache.
+      const int size = std::max(far, kLeastKeys);
+      // In tokens-first pages, a head's own rows are short pieces of memory. On Zen 3, fetching
+      // whole tokens gains a fifth with eight heads, and pays from three on.
+      const bool across = Target::kFetchesAcrossHeads && num_heads > 2 &&
+                          region.source().keys.has_heads_side_by_side();
+      const int lead = across ? size : far;
+      return {.slice = size, .keys_ahead = lead, .values_ahead = lead, .across_heads = across};
+    }
 
     // The rest is for Zen 5. Beside few keys, the clock would show.
     const SliceSizes scattered{.keys_ahead = far, .values_ahead = kMostKeys};

@@ -28,7 +28,7 @@ struct Slice {
 /// follows in order, as do the keys of a list.
 class Slices {
  public:
-  /// Eight suit Ice Lake. Zen 5 reads its L3 cache a sixth faster with four.
+  /// Eight suit Ice Lake, and four Zen 3. Zen 5 reads its L3 cache a sixth faster with four.
   static constexpr int kStreams = Target::kSliceStreams;
   /// Float32 sums of so many keys, added slice by slice, lose at most 8e-6.
   static constexpr int kMaxKeys = 128 * Slice::kKeyStep;
@@ -69,7 +69,11 @@ class Slices {
       }
       done_ < streamed_ ? take_from_streams(*slice) : take_in_order(*slice);
     }
-    if (num_open_++ == sizes_.heads) complete_with(*slice);
+    if (Target::kFetchesAcrossHeads && sizes_.across_heads && done_ < streamed_) {
+      complete_across_heads(*slice);
+    } else if (num_open_++ == sizes_.heads) {
+      complete_with(*slice);
+    }
     return last_ = slice;
   }
 
@@ -88,6 +92,28 @@ class Slices {
     for (int64_t key = 0, size = to.size, end = sizes_.values_ahead; key < end; key += kStreams) {
       store(to.keys + size + key, load<ByStream>(from.keys + std::min(key, last)));
       store(to.values + size + key, load<ByStream>(from.values + std::min(key, last)));
+    }
+  }
+
+  /// Gives a slice its share of all heads' next rows, which are fetched in address order.
+  SPLITFUSE_INLINE void complete_across_heads(Slice& slice) {
+    open_ = after(open_);
+    if (done_ == turn_at_) turn_pages();
+    const int size = slice.size;
+    const int num_heads = end_head_ - region_.head;
+    const int first = (slice.head - region_.head) * (size / kStreams);
+    int row = first / num_heads;
+    int head = first % num_heads;
+    const auto offset_in = [&](const PagedRows& rows) -> uintptr_t {
+      return row * rows.row_stride + head * rows.head_stride;
+    };
+    for (int key = size; key < 2 * size; key += kStreams) {
+      store(slice.keys + key, next_keys_ + offset_in(keys_));
+      store(slice.values + key, next_values_ + offset_in(values_));
+      if (++head == num_heads) {
+        head = 0;
+        ++row;
+      }
     }
   }
 

@@ -4,8 +4,8 @@
 // they are need no tiles. They go in short slices, with so little between them that memory never
 // waits. Tiles take the sinks and new keys.
 //
-// Slices are 1.2 to 1.3 times as fast as tiles on Ice Lake. On Zen 5 they are more than that for
-// keys in the L3 cache, and an eighth faster from memory.
+// Slices are 1.1 to 1.3 times as fast as tiles on Ice Lake and Zen 3. On Zen 5 they are more than
+// that for keys in the L3 cache, and an eighth faster from memory.
 
 #include <algorithm>
 #include <bit>
@@ -34,7 +34,7 @@ class PipelinedKernel : public StreamingKernel {
   PipelinedKernel(const Call& call, const Workspace& work, int64_t num_rows)
       : StreamingKernel(call, work, num_rows) {
     by_channels_ = num_rows <= 4;  // So that a head has one block.
-    has_two_forms_ = !by_channels_ && !is_whole_lines(call.cache, words_) &&
+    has_two_forms_ = !by_channels_ && (kNarrowSlices || !is_whole_lines(call.cache, words_)) &&
                      (words_.pairs || num_rows <= kMostConvertedByChannels);
   }
 
@@ -64,6 +64,7 @@ class PipelinedKernel : public StreamingKernel {
   static constexpr int kMaxRows = 8;
   static constexpr int kMaxFloat8Rows = 4;  ///< It is decoded four vectors at a time.
   /// Over four rows go by quads in tiles. For keys that need converting, slices start that later.
+  /// Narrow slices never do.
   static constexpr int kMostConvertedByChannels = Target::kShufflesKeys ? 6 : kMaxRows;
 
   SPLITFUSE_INLINE void attend_heads(std::span<Block> blocks, Region region,
@@ -88,7 +89,7 @@ class PipelinedKernel : public StreamingKernel {
     const auto reads_part = [&](const PagedRows& rows) {
       if (UnzippingFloat8Table::reads(rows))
         return num_rows <= kMaxFloat8Rows && may_unzip_keys(call);
-      return num_rows <= kMaxRows && rows.dim % kLanes == 0 && rows.row_bytes >= kCacheLine &&
+      return num_rows <= kMaxRows && rows.dim % kLine == 0 && rows.row_bytes >= kCacheLine &&
              (Decoder<BFloat16>::reads(rows) || Decoder<Float16>::reads(rows) ||
               Decoder<float>::reads(rows));
     };
@@ -112,8 +113,9 @@ class PipelinedKernel : public StreamingKernel {
   template <int Rows = kIsAvailable ? kMaxRows : 0>
   [[nodiscard]] SPLITFUSE_INLINE SliceStages stages_for(const Block& block, bool is_cached) const {
     if constexpr (Rows > 0) {
+      constexpr int kPadded = goes_in_halves(Rows) ? 8 : Rows;
       return block.num_rows < Rows ? stages_for<Rows - 1>(block, is_cached)
-                                   : stages_of<Rows>(block, is_cached);
+                                   : stages_of<kPadded>(block, is_cached);
     }
     return {};
   }
@@ -123,7 +125,7 @@ class PipelinedKernel : public StreamingKernel {
     using S = Shape<std::bit_ceil(unsigned{Rows})>;
     SliceStages stages{.queries_at = slice_queries_at(block)};
     with_slice_decoder<Rows>(call_.cache.keys, unzips_keys_, [&]<class Decode>(Decode /*decode*/) {
-      if constexpr (Rows > (kReadsWords<Decode> ? 4 : kMostConvertedByChannels)) {
+      if constexpr (Rows > (kReadsWords<Decode> && !kNarrowSlices ? 4 : kMostConvertedByChannels)) {
         stages.score_by_quads<S, Decode>();
       } else {
         stages.score_by_channels<S, Rows, Decode>();

@@ -15,6 +15,9 @@
 
 SPLITFUSE_TARGET_BEGIN
 
+/// AVX2 has half the registers, each half as wide. `narrow_products.hpp` has what that changes.
+inline constexpr bool kNarrowSlices = kLanes == 8;
+
 /// The rows of a slice's keys, or values, and as many to fetch meanwhile.
 struct SliceRows {
   const std::byte* const* now;
@@ -91,7 +94,7 @@ SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
     }
     SPLITFUSE_UNROLL
     for (int row = 0; row < Rows; ++row) {
-      const Floats q = load(queries + (vector * S::kWidth + row) * kLanes);
+      const Floats q = load_once(queries + (vector * S::kWidth + row) * kLanes);
       SPLITFUSE_UNROLL
       for (int key = 0; key < Keys; ++key) {
         Floats& sum = sums[key][row];
@@ -119,7 +122,8 @@ SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
     multiply_line<S, kPerLine, false>(decode, queries, keys, channel, sums);
   if constexpr (kVectorsPerRead<Decode> < kPerLine || kReadsPairs<Decode>) {
     if (dim % kChannels != 0)
-      multiply_line<S, 1, false, kReadsPairs<Decode>>(decode, queries, keys, channel, sums);
+      multiply_line<S, kLine / kLanes, false, kReadsPairs<Decode>>(decode, queries, keys, channel,
+                                                                   sums);
   }
   settle(sums);
   SPLITFUSE_UNROLL
@@ -132,11 +136,12 @@ SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
   }
 }
 
-/// Finishes the fold of the four vectors from `First` on, or as many as there are.
+/// Finishes the fold of the `kQuads` vectors from `First` on, or as many as there are.
 template <int First, int Count>
 SPLITFUSE_INLINE Floats fold_quads(const Floats (&folded)[Count]) {
   const auto at = [&](int index) { return folded[std::min(First + index, Count - 1)]; };
   const Floats low = add_neighbours<4, kLanes>(at(0), at(1), LaneIndices{});
+  if constexpr (kQuads == 2) return low;
   const Floats high =
       First + 2 < Count ? add_neighbours<4, kLanes>(at(2), at(3), LaneIndices{}) : low;
   return add_neighbours<4, kLanes>(low, high, LaneIndices{});
@@ -155,7 +160,7 @@ SPLITFUSE_INLINE Floats pad_rows(Floats first, Floats second,
 template <class S, int Rows, int Keys, int Count>
 SPLITFUSE_INLINE void write_folded(const Floats (&folded)[Count], float factor, float* scores) {
   const Floats low = fold_quads<0>(folded) * factor;
-  const Floats high = Keys > S::kKeysPerVector ? fold_quads<4>(folded) * factor : low;
+  const Floats high = Keys > S::kKeysPerVector ? fold_quads<kQuads>(folded) * factor : low;
   store(scores, pad_rows<S::kWidth, Rows, 0>(low, high, LaneIndices{}));
   if constexpr (Keys > S::kKeysPerVector)
     store(scores + kLanes, pad_rows<S::kWidth, Rows, 1>(low, high, LaneIndices{}));
@@ -165,7 +170,7 @@ SPLITFUSE_INLINE void write_folded(const Floats (&folded)[Count], float factor, 
 template <class S, int Rows, class Decode>
 [[gnu::noinline]] void score_slice(const SliceWork& work, const float* queries,
                                    const SliceRows& rows) {
-  constexpr int kKeys = Rows <= 6 ? 4 : 2;  // For which there are registers.
+  constexpr int kKeys = Rows <= (kNarrowSlices ? 2 : 6) ? 4 : 2;  // For which there are registers.
   constexpr int kStep = std::max(kKeys, S::kKeysPerVector);
   const auto decode = Decode::of(work.keys, 0);
   const int64_t dim = work.keys.dim / (kReadsPairs<Decode> ? 2 : 1);
@@ -234,6 +239,7 @@ template <class S, bool Pairs>
 /// Five or six rows have no registers to spare. One or two have so many that Zen 5 takes 128
 /// channels at once. It also gains by three vectors for more rows, unless they come unzipped.
 constexpr Passes slice_passes_for(int rows, bool pairs) {
+  if (kNarrowSlices) return {rows <= 2 ? 4 : 2, 0};
   if (Target::kLongSlices && rows <= 2) return {4, 4};
   if (Target::kLongSlices && rows > 6 && !pairs) return {3, 0};
   return rows == 5 || rows == 6 ? Passes{4, 0} : passes_for(rows <= 4 ? 4 : 8);
@@ -284,11 +290,11 @@ SPLITFUSE_INLINE void resume_sums(const float* kept, Floats (&sums)[Rows][Vector
 /// Adds a whole slice's sums to the block's, from `channel` on.
 template <int Rows, int Vectors>
 SPLITFUSE_INLINE void add_sums(const Floats (&sums)[Rows][Vectors], const Block& block,
-                               int64_t channel, int64_t dim) {
-  float* output = block.outputs + channel;
+                               int64_t channel, int64_t dim, int first_row = 0) {
+  float* output = block.outputs + first_row * dim + channel;
   SPLITFUSE_UNROLL
   for (int row = 0; row < Rows; ++row, output += dim) {
-    const Floats decay = splat(block.decay[0][row]);
+    const Floats decay = splat(block.decay[0][first_row + row]);
     SPLITFUSE_UNROLL
     for (int vector = 0; vector < Vectors; ++vector) {
       float* sum = output + vector * kLanes;

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "cpu/kernels/narrow_products.hpp"
 #include "cpu/kernels/pipelined_products.hpp"
 #include "cpu/kernels/strided_products.hpp"
 
@@ -28,7 +29,11 @@ struct SliceStages {
 
   template <class S, int Rows, class Decode>
   void score_by_channels() {
-    listed.score = score_slice<S, Rows, Decode>;
+    if constexpr (goes_in_halves(Rows)) {
+      listed.score = score_in_halves<S, Decode>;
+    } else {
+      listed.score = score_slice<S, Rows, Decode>;
+    }
     strided.score = nullptr;
     if constexpr (kStrides<Decode> && Rows <= 4) strided.score = score_strided<S, Rows, Decode>;
   }
@@ -50,8 +55,12 @@ struct SliceStages {
         return weigh_and_add<S, Pairs, Rows, Decode, kPasses.after(Vectors)>(dim, is_cached);
     }
     listed.weigh = weigh_slice<S, Pairs>;
-    listed.add = is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
-                           : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
+    if constexpr (kNarrowSlices) {
+      listed.add = add_narrow<Rows, Decode, Vectors>;
+    } else {
+      listed.add = is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
+                             : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
+    }
     if constexpr (kStrides<Decode>) {
       strided.weigh = weigh_strided<S, Pairs>;
       strided.add = add_strided<Pairs, Rows, Decode, Vectors>;

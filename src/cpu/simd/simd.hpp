@@ -62,7 +62,7 @@ Ints zip_bytes(Ints first, Ints second);
 
 static_assert(!(Target::kBf16Dot && Target::kSplitsBf16), "split keys are floats, not pairs");
 static_assert(!(Target::kBf16Dot && Target::kDoublesSteps));
-static_assert(!Target::kPipelines || (Target::kConvertsInPassing && kLanes == 16));
+static_assert(!Target::kPipelines || kLanes >= 8);
 static_assert(!Target::kInt16Matrix || (Target::kInt16Dot && kLanes == kAccumulators));
 
 /// Whether any product takes bfloat16 pairs.

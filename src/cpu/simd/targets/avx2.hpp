@@ -10,6 +10,8 @@
 
 struct splitfuse::detail::avx2::Target : TargetBase {
   static constexpr bool kInt16Dot = true, kInt16Matrix = true;
+  static constexpr bool kPipelines = true, kFetchesAcrossHeads = true;
+  static constexpr int kBytesAhead = 8 << 10;
   static int preference(const Cpu& cpu) { return cpu.avx2 ? 20 : 0; }
 };
 
@@ -19,10 +21,36 @@ inline constexpr int kAccumulators = 8;
 
 SPLITFUSE_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
+/// GCC would compare and blend.
+SPLITFUSE_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+/// False if any is NaN.
+SPLITFUSE_INLINE bool all_below(Floats x, float limit) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(x, splat(limit), _CMP_NLT_UQ)) == 0;
+}
+
+SPLITFUSE_INLINE Floats fraction(Floats x) { return x - _mm256_floor_ps(x); }
+
+/// Adds to the exponent. Where x is NaN that adds 0, so NaN stays.
+SPLITFUSE_INLINE Floats scale_by_whole_part(Floats value, Floats x, float least) {
+  const Bits power = as<Bits>(_mm256_cvtps_epi32(_mm256_floor_ps(x))) << 23;
+  return _mm256_andnot_ps(_mm256_cmp_ps(x, splat(least), _CMP_LT_OQ),
+                          as<Floats>(as<Bits>(value) + power));
+}
+
 /// `fma` for a running sum. GCC would move it from register to register in an unrolled loop.
 SPLITFUSE_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   return sum;
+}
+
+/// After a loop. What is done with its sums next would make GCC move them in every round.
+SPLITFUSE_INLINE void settle(Floats& sum) { asm volatile("" : "+x"(sum)); }
+SPLITFUSE_INLINE void settle(Ints& sum) { asm volatile("" : "+x"(sum)); }
+template <class Sum, int Count>
+SPLITFUSE_INLINE void settle(Sum (&sums)[Count]) {
+  SPLITFUSE_UNROLL
+  for (int index = 0; index < Count; ++index) settle(sums[index]);
 }
 
 /// GCC would load it for each use, and AVX2 has no loads to spare.
