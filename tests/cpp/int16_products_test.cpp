@@ -85,6 +85,18 @@ TEST_P(Int16Products, OneLongKeyOrQuery) {
   EXPECT_TRUE(is_within(kBound));
 }
 
+TEST_P(Int16Products, ALongKeyThatOnlyTheFirstRowsCanBear) {
+  // Those rows have the whole tile rounded. The others must still see the key, wherever it lies.
+  change(q_, [](double x, int64_t row, int64_t channel) {
+    return channel == 9 ? 0 : (row < 32 ? x * 0x1p-14 : x);
+  });
+  for (const int64_t key : {128, 255}) {
+    set(k_, {key, 0, 9}, 30000);
+    EXPECT_TRUE(is_within(kBound)) << key;
+    set(k_, {key, 0, 9}, 0);
+  }
+}
+
 TEST_P(Int16Products, SumsAtTheirLargest) {
   // Queries parallel to the keys, equal weights, and a few channels that hold all of every value.
   for (const int64_t channels : {1, 3, 4, 5, 128}) {

@@ -43,4 +43,29 @@ struct Float8Decoder {
   }
 };
 
+/// For AVX2, where decoding takes as long as the products. It reads e4m3 without scales by channel,
+/// two vectors at a time, and leaves their last factor to the sums.
+struct WideE4m3Decoder {
+  static constexpr bool kIsAvailable = kLanes == 8;
+
+  static bool reads(const PagedRows& rows) {
+    return rows.format == &kE4m3Format && rows.channel_scale == nullptr &&
+           rows.dim % (2 * kLanes) == 0;
+  }
+
+  template <class = void>
+  SPLITFUSE_INLINE static Floats nth(const std::byte* row, int64_t channel, int index) {
+    using Words = uint16_t __attribute__((vector_size(sizeof(Floats))));
+    const Words shifted = as<Words>(widen_to_int16(row + channel + index / 2 * 2 * kLanes)) << 7;
+    Float16 halves[2 * kLanes];
+    store(halves, shifted ^ ((shifted + 0x80) & 0x4000));
+    return widen(halves + index % 2 * kLanes);
+  }
+};
+
+template <>
+inline constexpr int kVectorsPerRead<WideE4m3Decoder> = 2;
+template <>
+inline constexpr float kSumFactor<WideE4m3Decoder> = 256;
+
 SPLITFUSE_TARGET_END

@@ -72,6 +72,10 @@ struct UnzippingDecoder {
 template <class Decode>
 inline constexpr int kVectorsPerRead = std::is_same_v<Decode, UnzippingDecoder> ? 2 : 1;
 
+/// Sums of products with what a decoder gives must still be multiplied by this.
+template <class Decode>
+inline constexpr float kSumFactor = 1;
+
 /// The vector that comes `index` after the one at `channel`, in the decoder's order.
 template <class Decode>
 SPLITFUSE_INLINE Floats decode_nth(Decode decode, const std::byte* row, int64_t channel,

@@ -5,6 +5,7 @@
 // promise.
 
 #include <cmath>
+#include <utility>
 
 #include "cpu/kernels/int16_rounding.hpp"
 #include "cpu/kernels/rounding_matrix.hpp"
@@ -61,7 +62,8 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
 
   template <class S>
   void score(Block& block, const KeyTile& tile, KeyRange keys) {
-    if (is_rounded(block, tile) && scores_are_close(block)) return score_int16<S>(block, keys);
+    if (is_rounded(block, tile) && takes_rounded_keys(block, tile))
+      return score_int16<S>(block, keys);
     score_exactly<S>(block, tile, keys);
   }
 
@@ -88,9 +90,18 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
       if (!values_.round(tile, int16_values_, ahead_)) return false;
       if constexpr (Target::kDoublesSteps)
         double_steps<kPanel>(int16_values_, tile.size() / 2 * work_.value_words / kPanel);
-      keys_.round(tile, words_, int16_keys_, ahead_);
+      keys_.round(tile, {0, kPanel}, words_, int16_keys_, ahead_);
+      has_all_keys_ = false;
       return true;
     });
+  }
+
+  /// More keys only raise the bound. So where the first panel fails, the rest need no rounding.
+  bool takes_rounded_keys(const Block& block, const KeyTile& tile) {
+    if (!scores_are_close(block)) return false;
+    if (std::exchange(has_all_keys_, true)) return true;
+    keys_.round(tile, {kPanel, tile.size()}, words_, int16_keys_, ahead_);
+    return scores_are_close(block);
   }
 
   /// By Cauchy-Schwarz.
@@ -177,6 +188,7 @@ class Int16MatrixKernel : public RoundingMatrixKernel<MatrixKernel> {
   float* int16_values_;
   Int16Keys keys_;
   Int16Values values_;
+  bool has_all_keys_ = false;
 };
 
 SPLITFUSE_TARGET_END

@@ -18,13 +18,6 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// Only the promise for coarse formats has room for the rounding. Short rows cancel too often by
-/// chance.
-inline bool may_round(const Call& call) {
-  return (call.cache.keys.format->is_coarse || call.cache.values.format->is_coarse) &&
-         call.value_dim >= 32 && call.value_dim % kLanes == 0;
-}
-
 /// Of a query, a key, and a row's weights in a tile: a single element may take all of it.
 inline constexpr float kInt16Norm = 32700;
 /// Added to a sum of squares, it outweighs the squares that underflow.
@@ -207,8 +200,9 @@ class Int16Keys {
     return (key / kPanel * words.stride + channel) / 2 * kPanel + key % kPanel * kLanes;
   }
 
-  /// The tile must have no padding.
-  void round(const KeyTile& tile, const KeyWords& words, float* target, Prefetcher::Cursor& ahead) {
+  /// Rounds whole panels of the tile's keys, which follow on those before.
+  void round(const KeyTile& tile, KeyRange keys, const KeyWords& words, float* target,
+             Prefetcher::Cursor& ahead) {
     const KeySource& source = tile.source();
     const auto for_each_part = [&](int first, const auto& use) {
       const auto visit = [&](const PagedRows& paged, const KeyTile::Rows& rows, int word) {
@@ -219,10 +213,10 @@ class Int16Keys {
       if (source.rope) visit(source.rope, tile.rope_rows, words.rope_word);
     };
     const auto rounds = static_cast<uint32_t>(packing_rounds(tile, words) * kPanel / tile.size());
-    Floats whole{};
-    Floats error{};
-    Floats nan_check{};
-    for (int first = 0; first < tile.size(); first += kPanel) {
+    Floats whole = splat(keys.lo == 0 ? 0 : norms.whole);
+    Floats error = splat(keys.lo == 0 ? 0 : norms.error);
+    Floats nan_check = whole * 0.0F;
+    for (int first = keys.lo; first < keys.hi; first += kPanel) {
       ahead.advance(rounds);
       Floats squares{};
       for_each_part(first, [&](auto decode, auto rows, int dim, int /*word*/) {
@@ -244,7 +238,7 @@ class Int16Keys {
   }
 
   float units[kMaxTileKeys];
-  Norms norms;  ///< `whole` is NaN if a key is not finite.
+  Norms norms;  ///< Of the keys so far. `whole` is NaN if a key is not finite.
 
  private:
   /// Returns each key's sum of squared errors.

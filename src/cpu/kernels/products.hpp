@@ -45,6 +45,13 @@ inline bool values_in_pairs(const Call& call, const KeySource& source) {
          fits_pairs(source.values);
 }
 
+/// Whether operands may become int16. Only the promise for coarse formats has room for that. Short
+/// rows cancel too often by chance.
+inline bool may_round(const Call& call) {
+  return (call.cache.keys.format->is_coarse || call.cache.values.format->is_coarse) &&
+         call.value_dim >= 32 && call.value_dim % kLanes == 0;
+}
+
 /// Calls use(pairs, decoder) for a part of the keys, with `pairs` as a constant.
 template <bool MayPair = Target::kBf16Dot, class Use>
 SPLITFUSE_INLINE void with_keys(const PagedRows& paged, int64_t head, bool pairs, const Use& use) {

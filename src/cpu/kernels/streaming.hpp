@@ -28,13 +28,17 @@ class StreamingKernel {
   static constexpr int kKeyStep = kAccumulators;
 
   /// The matrix kernel needs rows enough to repay its packing, and to outweigh their padding to
-  /// whole vectors. On narrow vectors it has int16 to offer, and pays sooner. Where keys are
+  /// whole vectors. On narrow vectors it pays sooner, most of all in int16. Where keys are
   /// converted in passing, it pays later, except for small heads.
   static bool serves(const Call& call, const Span& span) {
     const int64_t num_rows = call.rows_of(span);
     if (call.value_dim % kLanes != 0) return false;
-    if (Target::kPacksEarly) return num_rows <= kLanes + kLanes / 2;
-    const bool pads_much = round_up(num_rows, kLanes) - num_rows > num_rows / 16;
+    const int64_t padding = round_up(num_rows, kLanes) - num_rows;
+    if (Target::kPacksEarly) {
+      if (!Target::kInt16Matrix || may_round(call)) return num_rows <= kLanes + kLanes / 2;
+      return num_rows <= 2 * kLanes || padding > num_rows / 12;
+    }
+    const bool pads_much = padding > num_rows / 16;
     return num_rows < (reads_in_place(call) && call.head_dim > 80 ? 14 : 4) * kLanes || pads_much;
   }
   static int64_t scratch_words(const Workspace& work) { return kMaxTileKeys * work.key_words; }
@@ -199,6 +203,10 @@ class StreamingKernel {
     if constexpr (kUnzips) {
       if (unzips_keys_) return with_unzipping_decoder(tile.source().keys, use);
     }
+    if constexpr (WideE4m3Decoder::kIsAvailable) {
+      if (WideE4m3Decoder::reads(tile.source().keys))
+        return use(std::false_type(), WideE4m3Decoder());
+    }
     with_keys(tile.source().keys, tile.head, words_.pairs, use);
   }
 
@@ -206,6 +214,10 @@ class StreamingKernel {
   SPLITFUSE_INLINE void with_value_decoder(const KeyTile& tile, const Use& use) const {
     if constexpr (kUnzips) {
       if (may_unzip(tile.source().values)) return with_unzipping_decoder(tile.source().values, use);
+    }
+    if constexpr (WideE4m3Decoder::kIsAvailable) {
+      if (WideE4m3Decoder::reads(tile.source().values))
+        return use(std::false_type(), WideE4m3Decoder());
     }
     with_values<MayPair>(tile, value_pairs_, use);
   }

@@ -32,12 +32,13 @@ inline void arrange_channels(const float* rows, int width, int stride, bool unzi
 /// Int16 numbers stand in for floats, whose rounds the prefetcher was given.
 template <class Sum>
 inline constexpr int kRoundsPerStep = std::is_same_v<Sum, Ints> ? 2 : 1;
-template <class S, class Sum>
-inline constexpr int kRoundsPerVector = (S::kKeysPerVector + 3) / 4 * kRoundsPerStep<Sum>;
 
-/// Of a vector of scores, so many keys are read at once. More would not fit the address registers.
+/// Of a vector of scores, so many keys are read at once. More would not fit the address registers,
+/// or on AVX2 the vector registers.
 template <class S>
-inline constexpr int kKeysAtOnce = std::min(S::kKeysPerVector, 8);
+inline constexpr int kKeysAtOnce = std::min(S::kKeysPerVector, kLanes == 8 ? 4 : 8);
+template <class S, class Sum>
+inline constexpr int kRoundsPerVector = (kKeysAtOnce<S> + 3) / 4 * kRoundsPerStep<Sum>;
 
 /// Adds `Vectors` vectors of the depth, from `word` on, to the sums of `sum_channels`.
 template <class S, int Rows, bool Pairs, int Vectors, class Decode, class Sum, int Count>
@@ -117,7 +118,9 @@ template <class S, int Rows, bool Pairs, class Decode, class Writer>
       SPLITFUSE_UNROLL
       for (int index = 0; index < kPart; ++index) sums[key * S::kWidth + index] = part[index];
     }
-    writer.template write<S>(first, sum_each(sums));
+    Sum scores = sum_each(sums);
+    if constexpr (kSumFactor<Decode> != 1) scores *= kSumFactor<Decode>;
+    writer.template write<S>(first, scores);
   }
   cursor = ahead;
 }

@@ -144,6 +144,7 @@ SPLITFUSE_INLINE void add_pass(Decode decode, const WeightedValues& from, int64_
           zip<kUnzipped>(sums[row][vector], sums[row][vector + 1], LaneIndices{});
         }
       }
+      if constexpr (kSumFactor<Decode> != 1) sums[row][vector] *= kSumFactor<Decode>;
       store(output + vector * kLanes,
             fma(load(output + vector * kLanes), decay, sums[row][vector]));
     }
