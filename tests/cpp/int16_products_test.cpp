@@ -87,6 +87,7 @@ TEST_P(Int16Products, OneLongKeyOrQuery) {
 
 TEST_P(Int16Products, ALongKeyThatOnlyTheFirstRowsCanBear) {
   // Those rows have the whole tile rounded. The others must still see the key, wherever it lies.
+  const ScopedThreads threads(1);  // So that a work item has both kinds of row.
   change(q_, [](double x, int64_t row, int64_t channel) {
     return channel == 9 ? 0 : (row < 32 ? x * 0x1p-14 : x);
   });
