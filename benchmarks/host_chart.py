@@ -8,7 +8,7 @@ from splitfuse.bench.chart import OURS_COLOUR, draw_rows, drawing, label
 
 DOCS = Path(__file__).parents[1] / "docs"
 STOCK_COLOUR = "#c4c9d0"
-ROW = re.compile(r"^\| (\S+) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \| [\d.]+\S \|$", re.MULTILINE)
+ROW = re.compile(r"^\| (\S+) \| ([^|]+) \| ([\d.]+) \| ([\d.]+) \| ", re.MULTILINE)
 
 
 def main() -> None:
