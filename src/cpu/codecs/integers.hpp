@@ -6,6 +6,8 @@
 // `pair` gives two rows' int16 paired channel by channel, and `unpair` sorts the sums of those.
 // `bytes` gives a vector of signed bytes in order, or half of one. `unsigned_bytes` adds 128.
 
+#include <type_traits>
+
 #include "cpu/codecs/int4.hpp"
 #include "cpu/codecs/rows.hpp"
 
@@ -107,6 +109,40 @@ struct Int4Integers {
   }
 };
 
+/// AVX2 can look up only bytes, so one look-up serves two vectors. Its order is the even channels,
+/// then the odd ones.
+struct NarrowInt4Integers {
+  SPLITFUSE_INLINE Floats operator()(const std::byte* row, int64_t word) const {
+    return widen_in_halves(look_up_nibbles(kInt4Levels.data(), load_quarter(row + word)), false);
+  }
+  SPLITFUSE_INLINE static Floats nth(const std::byte* row, int64_t word, int index) {
+    const auto packed = as<Bits>(load_quad(row + word + index / 2 * 2 * kLanes));
+    return widen_in_halves(look_up_nibbles(kInt4Levels.data(), packed), index % 2 == 1);
+  }
+  SPLITFUSE_INLINE static void to_order(Floats& first, Floats& second) {
+    const auto [even, odd] = unzip(first, second, LaneIndices{});
+    first = even;
+    second = odd;
+  }
+
+  SPLITFUSE_INLINE static void pair(const std::byte* const* rows, int64_t word,
+                                    Floats (&pairs)[2]) {
+    using Words = int16_t __attribute__((vector_size(sizeof(Floats))));
+    pair_rows(as<Floats>(load_quarter(rows[0] + word)), as<Floats>(load_quarter(rows[1] + word)),
+              pairs);
+    const auto levels = as<Words>(look_up_nibbles(kInt4Levels.data(), as<Bits>(pairs[0])));
+    pairs[0] = as<Floats>(as<Words>(as<Bits>(levels) << 8) >> 8);
+    pairs[1] = as<Floats>(levels >> 8);
+  }
+  SPLITFUSE_INLINE static void unpair(Floats (&sums)[2]) {
+    zip(sums[0], sums[1], LaneIndices{});
+    zip(sums[0], sums[1], LaneIndices{});
+  }
+};
+
+template <>
+inline constexpr int kVectorsPerRead<NarrowInt4Integers> = 2;
+
 inline bool has_integers(const PagedRows& rows) {
   constexpr int kStep = Target::kSignedByteDot ? 2 * kInt16Lanes : kInt16Lanes;
   return (Int8Integers::reads(rows) || Int4Integers::reads(rows)) && rows.dim % kStep == 0;
@@ -114,7 +150,8 @@ inline bool has_integers(const PagedRows& rows) {
 
 template <class Use>
 SPLITFUSE_INLINE void with_integers(const PagedRows& rows, const Use& use) {
-  Int4Integers::reads(rows) ? use(Int4Integers()) : use(Int8Integers());
+  using Int4 = std::conditional_t<kLanes == 8, NarrowInt4Integers, Int4Integers>;
+  Int4Integers::reads(rows) ? use(Int4()) : use(Int8Integers());
 }
 
 SPLITFUSE_TARGET_END

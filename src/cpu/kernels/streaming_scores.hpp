@@ -86,12 +86,14 @@ SPLITFUSE_INLINE void sum_channels(Decode decode, const float* queries, int64_t 
   for (; word + kRead * kLanes <= num_words; word += kRead * kLanes) {
     multiply_channels<S, Rows, Pairs, kRead>(decode, queries, rows, word, sums, ahead);
   }
-  if constexpr (Pairs && std::is_same_v<Sum, Floats>) {
-    if (kRead > 1 && word + kLanes <= num_words) {
+  if constexpr (Pairs && kRead > 1) {
+    if (word + kLanes <= num_words) {
       const auto one = [&](const std::byte* row, int64_t at) { return decode(row, at); };
       multiply_channels<S, Rows, Pairs, 1>(one, queries, rows, word, sums, ahead);
       word += kLanes;
     }
+  }
+  if constexpr (Pairs && std::is_same_v<Sum, Floats>) {
     const auto half = [&](const std::byte* row, int64_t at) { return decode.half(row, at); };
     if (word < num_words)
       multiply_channels<S, Rows, Pairs, 1>(half, queries, rows, word, sums, ahead);

@@ -42,11 +42,14 @@ void look_up_rows(const ByteTable& table, const void* first, const void* second,
 Ints dot_int16(Floats a, Floats b, Ints sum);
 Ints widen_to_int16(const void* source);
 Bits load_quarter(const void* source);
-Floats look_up_int16(const int8_t* table, Bits indices);
 void pair_rows(Floats first, Floats second, Floats* halves);
 Floats pair_int16(Floats first, Floats second);
 Floats sqrt(Floats x);
-// With 16 accumulators too, as in avx512.hpp:
+// With 8 lanes too:
+Floats look_up_nibbles(const int8_t* table, Bits packed);
+Floats widen_in_halves(Floats bytes, bool last);
+// With 16 lanes too, as in avx512.hpp:
+Floats look_up_int16(const int8_t* table, Bits indices);
 Bits zip_int16(const void* first, const void* second);
 // With `kPipelines`, as in avx512.hpp:
 bool all_below(Floats x, float limit);
@@ -275,8 +278,12 @@ SPLITFUSE_INLINE Vector add_neighbours(Vector a, Vector b,
     const int index = lane % (Group / 2);
     return lane % Group / (Group / 2) * kLanes + lane / Group * Group + index + index / Run * Run;
   };
-  return __builtin_shufflevector(a, b, kEven(Lane)...) +
-         __builtin_shufflevector(a, b, (kEven(Lane) + Run)...);
+  // AVX2 can pick lanes from two vectors at once only as floats.
+  using Moved = std::conditional_t<kLanes == 8, Floats, Vector>;
+  const auto first = as<Moved>(a);
+  const auto second = as<Moved>(b);
+  return as<Vector>(__builtin_shufflevector(first, second, kEven(Lane)...)) +
+         as<Vector>(__builtin_shufflevector(first, second, (kEven(Lane) + Run)...));
 }
 
 /// In each group of `Count` lanes, lane i gets the sum of that group of rows[i]. Overwrites `rows`.

@@ -118,11 +118,18 @@ SPLITFUSE_INLINE Bits load_quarter(const void* source) {
   return as<Bits>(_mm256_set1_epi64x(load<int64_t>(source)));
 }
 
-/// Each int16 becomes the one of 16 bytes that its last four bits name.
-SPLITFUSE_INLINE Floats look_up_int16(const int8_t* table, Bits indices) {
-  const auto in_high_bytes = as<__m256i>(indices << 8 & 0x0F000F00);
-  return as<Floats>(
-      _mm256_srai_epi16(_mm256_shuffle_epi8(as<__m256i>(load_quad(table)), in_high_bytes), 8));
+/// For the same 16 bytes in both halves. The first half looks up their low four bits, and the
+/// second their high ones.
+SPLITFUSE_INLINE Floats look_up_nibbles(const int8_t* table, Bits packed) {
+  const Bits indices = packed >> Bits{0, 0, 0, 0, 4, 4, 4, 4} & 0x0F0F0F0F;
+  return as<Floats>(_mm256_shuffle_epi8(as<__m256i>(load_quad(table)), as<__m256i>(indices)));
+}
+
+/// The first or the last eight int8 of each half, as int16.
+SPLITFUSE_INLINE Floats widen_in_halves(Floats bytes, bool last) {
+  const auto both = as<__m256i>(bytes);
+  return as<Floats>(_mm256_srai_epi16(
+      last ? _mm256_unpackhi_epi8(both, both) : _mm256_unpacklo_epi8(both, both), 8));
 }
 
 /// Pairs two vectors of int16, channel by channel. Each half takes every other four of those.
