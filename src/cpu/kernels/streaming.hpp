@@ -294,7 +294,7 @@ class StreamingKernel {
     score_rounds_ = packs_keys_ ? packing_rounds(tile, words_) : 0;
     value_rounds_ = 2 * kRoundsPerPause;
     add_rounds(num_rows / max_width(), max_width());
-    ends_lightly_ = Target::kShufflesKeys && num_rows > kLanes && (num_rows - 1) % kLanes < 4;
+    ends_lightly_ = Target::kConvertsInPassing && num_rows > kLanes && (num_rows - 1) % kLanes < 4;
     if (num_rows % max_width() != 0 && !ends_lightly_) add_rounds(1, num_rows % max_width());
   }
 
