@@ -66,14 +66,15 @@ inline constexpr Probes::Multiply kPairProbe =
     Target::kAmx ? Probes::Multiply{amx_probe, int64_t{kSquare} * kLine}
                  : Probes::Multiply{multiply_probe<true>, kPairOperations* kLanes* kProbeChains};
 
-inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int streams,
-                           int64_t prefetch_bytes) {
+template <bool ToL1>
+uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int streams,
+                    int64_t prefetch_bytes) {
   Bits seen{};
   for (int64_t offset = 0; offset < stream_bytes; offset += kCacheLine) {
     const bool prefetch = prefetch_bytes > 0 && offset + prefetch_bytes < stream_bytes;
     for (int stream = 0; stream < streams; ++stream) {
       const std::byte* line = data + stream * stream_bytes + offset;
-      if (prefetch) __builtin_prefetch(line + prefetch_bytes, 0, 2);
+      if (prefetch) __builtin_prefetch(line + prefetch_bytes, 0, ToL1 ? 3 : 2);
       SPLITFUSE_UNROLL
       for (size_t part = 0; part < kCacheLine; part += sizeof(Bits))
         seen |= load<Bits>(line + part);
@@ -87,7 +88,8 @@ inline uint32_t read_probe(const std::byte* data, int64_t stream_bytes, int stre
 inline constexpr Probes kProbes{
     .floats = {multiply_probe<false>, int64_t{2} * kLanes* kProbeChains},
     .pairs = kPairProbe,
-    .read = read_probe,
+    .read = read_probe<false>,
+    .read_prefetching_to_l1 = read_probe<true>,
 };
 
 SPLITFUSE_TARGET_END

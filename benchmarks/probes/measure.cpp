@@ -40,7 +40,8 @@ double measure_peak(bool pairs) {
   return static_cast<double>(num_tasks * kStepsPerTask * probe.operations_per_step) / seconds;
 }
 
-double measure_bandwidth(std::span<const std::byte> memory, int streams, int64_t prefetch_bytes) {
+double measure_bandwidth(std::span<const std::byte> memory, int streams, int64_t prefetch_bytes,
+                         bool to_l1) {
   require_range("streams", streams, 1, kMaxStreams);
   require_range("prefetch_bytes", prefetch_bytes, 0, std::ssize(memory));
   const int64_t lines = std::ssize(memory) / kCacheLine - 1;  // One is lost to alignment.
@@ -51,7 +52,8 @@ double measure_bandwidth(std::span<const std::byte> memory, int streams, int64_t
 
   const int64_t num_tasks = std::min(kReadTasksPerThread * num_threads(), lines / streams);
   const int64_t stream_bytes = lines / (num_tasks * streams) * kCacheLine;
-  const auto read = probes_by_isa().at(isa())->read;
+  const Probes& probes = *probes_by_isa().at(isa());
+  const Probes::Read read = to_l1 ? probes.read_prefetching_to_l1 : probes.read;
   const double seconds = seconds_of(num_tasks, [&](int64_t index) {
     return read(first_line + index * streams * stream_bytes, stream_bytes, streams, prefetch_bytes);
   });

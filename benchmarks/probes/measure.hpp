@@ -21,8 +21,10 @@ struct Probes {
   Multiply floats;
   Multiply pairs;
   /// Reads `streams` sequences that lie end to end, each a whole number of cache lines.
-  uint32_t (*read)(const std::byte* data, int64_t stream_bytes, int streams,
-                   int64_t prefetch_bytes);
+  using Read = uint32_t (*)(const std::byte* data, int64_t stream_bytes, int streams,
+                            int64_t prefetch_bytes);
+  Read read;
+  Read read_prefetching_to_l1;
 };
 
 /// By the name of their target, which each adds as the program loads.
@@ -36,7 +38,8 @@ inline std::map<std::string_view, const Probes*>& probes_by_isa() {
 double measure_peak(bool pairs);
 
 /// Bytes per second of reading `memory` once. Each thread reads `streams` sequences side by side,
-/// and prefetches `prefetch_bytes` ahead in each unless that is 0.
-double measure_bandwidth(std::span<const std::byte> memory, int streams, int64_t prefetch_bytes);
+/// and prefetches `prefetch_bytes` ahead in each unless that is 0, to the L2 cache or `to_l1`.
+double measure_bandwidth(std::span<const std::byte> memory, int streams, int64_t prefetch_bytes,
+                         bool to_l1);
 
 }  // namespace splitfuse::detail

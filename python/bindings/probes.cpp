@@ -12,11 +12,11 @@ void bind_probes(nb::module_& module) {
              "For `splitfuse bench`: operations per second of FMA, or of 16-bit pair products.");
   module.def(
       "measure_bandwidth",
-      [](const Memory& memory, int streams, int64_t prefetch_bytes) {
+      [](const Memory& memory, int streams, int64_t prefetch_bytes, bool to_l1) {
         return measure_bandwidth(std::as_bytes(std::span(memory.data(), memory.size())), streams,
-                                 prefetch_bytes);
+                                 prefetch_bytes, to_l1);
       },
-      "memory"_a.noconvert(), "streams"_a, "prefetch_bytes"_a,
+      "memory"_a.noconvert(), "streams"_a, "prefetch_bytes"_a, "to_l1"_a = false,
       "For `splitfuse bench`: bytes per second of reading `memory` once.");
 }
 

@@ -68,7 +68,7 @@ def measure_peak(*, pairs: bool) -> float:
     For `splitfuse bench`: operations per second of FMA, or of 16-bit pair products.
     """
 
-def measure_bandwidth(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], streams: int, prefetch_bytes: int) -> float:
+def measure_bandwidth(memory: Annotated[NDArray[numpy.uint8], dict(shape=(None,), order='C', device='cpu', writable=False)], streams: int, prefetch_bytes: int, to_l1: bool = False) -> float:
     """For `splitfuse bench`: bytes per second of reading `memory` once."""
 
 class Shard:

@@ -16,8 +16,11 @@ from .case import Case
 MEMORY = "memory"
 
 # Which way of reading is fastest differs between CPUs, and with their other load: sequences read
-# side by side, and bytes to prefetch ahead in each.
-_READ_METHODS = tuple(itertools.product((1, 2, 4, 8), (0, 2048, 16384)))
+# side by side, bytes to prefetch ahead in each, and whether those go to the L1 cache.
+_READ_METHODS = (
+    *itertools.product((1, 2, 4, 8), (0, 2048, 16384), (False,)),
+    *itertools.product((4, 16), (1024, 2048), (True,)),
+)
 
 
 def _peak(*, pairs: bool) -> float:
