@@ -1,8 +1,8 @@
 """Runs `vllm bench serve` against vLLM's own attention and against splitfuse, and prints a table.
 
 Run it with the Python of an environment that has splitfuse and a CPU build of vLLM. Arguments that
-it does not know go to `vllm serve`. The servers inherit the environment, and with it LD_PRELOAD,
-VLLM_CPU_OMP_THREADS_BIND and VLLM_CPU_KVCACHE_SPACE.
+it does not know go to `vllm serve`. The servers inherit the environment, and with it LD_PRELOAD and
+VLLM_CPU_OMP_THREADS_BIND.
 """
 
 import argparse
@@ -25,8 +25,8 @@ HOST = "127.0.0.1"
 VLLM = str(Path(sys.executable).with_name("vllm"))
 ON_LOOPBACK = {"VLLM_HOST_IP": HOST, "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
 ON_CPU = {"VLLM_TARGET_DEVICE": "cpu"}  # Not every build of vLLM finds that out by itself.
-# In GiB. By itself, each of the two servers would take most of the machine's memory.
-CACHE_SPACE = {"VLLM_CPU_KVCACHE_SPACE": "4"}
+# Without a size for its cache, each of the two servers would take most of the machine's memory.
+SERVER_DEFAULTS = ["--dtype=bfloat16", "--no-enable-prefix-caching", "--kv-cache-memory-bytes=4G"]
 START_LIMIT_S = 900
 SERVED_BY_SPLITFUSE = "serves attention"
 # Heading, key in vLLM's results, and whether more is better.
@@ -53,7 +53,7 @@ def vllm_serve(arguments: list[str], variables: dict[str, str], log: Path) -> It
     with log.open("w") as output:
         server = subprocess.Popen(
             [VLLM, "serve", *arguments, "--host", HOST, "--port", str(port)],
-            env=ON_CPU | CACHE_SPACE | os.environ | variables | ON_LOOPBACK,
+            env=ON_CPU | os.environ | variables | ON_LOOPBACK,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
@@ -105,7 +105,7 @@ def measure(
 
     Both servers stay up and take turns, so that a change in the machine's load meets them alike.
     """
-    arguments = [options.model, "--dtype=bfloat16", "--no-enable-prefix-caching", *server_arguments]
+    arguments = [options.model, *SERVER_DEFAULTS, *server_arguments]
     with ExitStack() as servers:
         urls = {}
         for name, setting in (("stock", "0"), ("splitfuse", "force")):
