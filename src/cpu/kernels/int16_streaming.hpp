@@ -68,7 +68,11 @@ class Int16StreamingKernel : public StreamingKernel {
       worst_error = std::isnan(error) ? kInfinity : std::max(worst_error, error);
     }
     state.score_error = worst_error * kLargestByte * std::abs(call_.scale);
-    if (Target::kSignedByteDot) split_queries(int16_queries(block), block.width, words_.stride / 2);
+    if (Target::kSignedByteDot) {
+      split_queries(int16_queries(block), block.width, words_.stride / 2);
+    } else if (!scores_by_digits(block.width)) {
+      skew_queries(int16_queries(block), block.width, block.num_rows, words_.stride / 2);
+    }
   }
 
   template <class S>

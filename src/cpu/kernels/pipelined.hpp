@@ -43,7 +43,8 @@ class PipelinedKernel : public StreamingKernel {
   void load_queries(const ItemRows& rows, const Block& block) const {
     StreamingKernel::load_queries(rows, block);
     if (!has_two_forms_) return;
-    arrange_channels(work_.staging, block.width, words_.stride, unzips_keys_,
+    const int num_rows = goes_in_halves(block.num_rows) ? block.width : block.num_rows;
+    arrange_channels(work_.staging, block.width, num_rows, words_.stride, unzips_keys_,
                      block.queries + slice_queries_at(block));
   }
 

@@ -132,7 +132,7 @@ SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
     SPLITFUSE_UNROLL
     for (int index = first; index < first + 4; ++index)
       four[index - first] = sums[index / Rows % Keys][index % Rows];
-    folded[first / 4] = sum_each(four);
+    folded[first / 4] = sum_skewed<Rows>(four);
   }
 }
 

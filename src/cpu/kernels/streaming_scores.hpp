@@ -9,11 +9,12 @@
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/products.hpp"
 #include "cpu/kernels/quads.hpp"
+#include "cpu/kernels/skewed_rows.hpp"
 
 SPLITFUSE_TARGET_BEGIN
 
 /// From [row][depth] to [vector of the depth][row], for `score_by_channels`.
-inline void arrange_channels(const float* rows, int width, int stride, bool unzips,
+inline void arrange_channels(const float* rows, int width, int num_rows, int stride, bool unzips,
                              float* queries) {
   for (int row = 0; row < width; ++row) {
     const float* source = rows + row * stride;
@@ -27,6 +28,7 @@ inline void arrange_channels(const float* rows, int width, int stride, bool unzi
       store(queries + word * width + row * kLanes, vector);
     }
   }
+  skew_queries(queries, width, num_rows, stride);
 }
 
 /// Int16 numbers stand in for floats, whose rounds the prefetcher was given.
@@ -120,7 +122,10 @@ template <class S, int Rows, bool Pairs, class Decode, class Writer>
       SPLITFUSE_UNROLL
       for (int index = 0; index < kPart; ++index) sums[key * S::kWidth + index] = part[index];
     }
-    Sum scores = sum_each(sums);
+    SPLITFUSE_UNROLL
+    for (int quad = 0; quad < kQuads; ++quad) sums[quad] = sum_skewed<Rows>(sums + 4 * quad);
+    Sum scores = sums[0];
+    if constexpr (kQuads > 1) scores = sum_each<kLanes, kQuads / 2>(sums);
     if constexpr (kSumFactor<Decode> != 1) scores *= kSumFactor<Decode>;
     writer.template write<S>(first, scores);
   }
