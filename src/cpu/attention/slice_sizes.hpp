@@ -13,7 +13,7 @@ SPLITFUSE_TARGET_BEGIN
 /// cache keeps some lines of anything. No result may depend on the answer.
 inline bool seems_cached(const Region& region) {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::nanoseconds kLongestHit{90};  // Hits take about 35, and misses over 130.
+  constexpr std::chrono::nanoseconds kLongestHit{90};  // Hits take 35 to 60, misses over 120.
   const auto value_at = [&](int quarter) -> const volatile std::byte* {
     // The CPU may have fetched the start of a page when it read the page before.
     const auto [page, row] =
@@ -50,6 +50,8 @@ struct SliceSizes {
       return std::clamp(static_cast<int>(keys), Target::kSliceStreams, kMostKeys);
     };
     const int far = keys_in(Target::kBytesAhead);
+    // Beside few keys, the clock would show.
+    const bool may_probe = !region.is_listed() && region.size() >= 4 * kMostKeys;
     if (!Target::kLongSlices) {
       // A slice is as long as the prefetches' lead, so that two fit the L1 cache.
       const int size = std::max(far, kLeastKeys);
@@ -57,13 +59,17 @@ struct SliceSizes {
       // whole tokens gains a fifth with eight heads, and pays from three on.
       const bool across = Target::kFetchesAcrossHeads && num_heads > 2 &&
                           region.source().keys.has_heads_side_by_side();
-      const int lead = across ? size : far;
+      int lead = across ? size : far;
+      // On Ice Lake, a row of each stream is up to 8% faster for cached keys, and a tenth slower
+      // from memory.
+      if (Target::kProbesForLead && may_probe)
+        lead = seems_cached(region) ? Target::kSliceStreams : size;
       return {.slice = size, .keys_ahead = lead, .values_ahead = lead, .across_heads = across};
     }
 
-    // The rest is for Zen 5. Beside few keys, the clock would show.
+    // The rest is for Zen 5.
     const SliceSizes scattered{.keys_ahead = far, .values_ahead = kMostKeys};
-    if (region.is_listed() || region.size() < 4 * kMostKeys) return scattered;
+    if (!may_probe) return scattered;
     if (seems_cached(region)) {
       const int near = keys_in(Target::kBytesAhead / 8);  // The far lead would cost up to a fifth.
       return {.keys_ahead = near, .values_ahead = near, .is_cached = true};

@@ -129,7 +129,7 @@ class PipelinedKernel : public StreamingKernel {
       if constexpr (Rows > (kReadsWords<Decode> && !kNarrowSlices ? 4 : kMostConvertedByChannels)) {
         stages.score_by_quads<S, Decode>();
       } else {
-        stages.score_by_channels<S, Rows, Decode>();
+        stages.score_by_channels<S, Rows, Decode>(call_.head_dim);
       }
     });
     with_slice_decoder<Rows>(
@@ -137,7 +137,7 @@ class PipelinedKernel : public StreamingKernel {
           stages.weigh_and_add<S, false, Rows, Decode>(call_.value_dim, is_cached);
         });
     if constexpr (Target::kBf16Dot) {
-      if (words_.pairs) stages.score_by_channels<S, Rows, StoredPairs>();
+      if (words_.pairs) stages.score_by_channels<S, Rows, StoredPairs>(call_.head_dim);
       if constexpr (Rows > 4) {
         if (words_.pairs && !has_two_forms_) stages.score_by_quads<S, StoredPairs>();
       }

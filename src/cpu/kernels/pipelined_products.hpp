@@ -18,6 +18,10 @@ SPLITFUSE_TARGET_BEGIN
 /// AVX2 has half the registers, each half as wide. `narrow_products.hpp` has what that changes.
 inline constexpr bool kNarrowSlices = kLanes == 8;
 
+/// With heads of this size, counting the channels at run time would cost a few rows 3 to 5% on Ice
+/// Lake. So the products take it as `FixedDim`, which is 0 for any other.
+inline constexpr int kSmallDim = 64;
+
 /// The rows of a slice's keys, or values, and as many to fetch meanwhile.
 struct SliceRows {
   const std::byte* const* now;
@@ -109,7 +113,7 @@ SPLITFUSE_INLINE void multiply_line(Decode decode, const float* queries,
 
 /// Multiplies a few keys, and folds each four of their [key][row] sums within their quads of lanes.
 /// Each starts `channel` channels after its address.
-template <class S, int Rows, class Decode, int Keys, bool Prefetches>
+template <class S, int Rows, int FixedDim = 0, class Decode, int Keys, bool Prefetches>
 SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
                                     const KeyGroup<Keys, Prefetches>& keys, int64_t channel,
                                     int64_t dim, Floats* folded) {
@@ -118,8 +122,15 @@ SPLITFUSE_INLINE void multiply_keys(Decode decode, const float* queries,
   Floats sums[Keys][Rows];
   const float* const end = queries + (dim & -kChannels) * S::kWidth;
   multiply_line<S, kPerLine, true>(decode, queries, keys, channel, sums);
-  while (channel = as_index(channel + kChannels), (queries += kChannels * S::kWidth) != end)
-    multiply_line<S, kPerLine, false>(decode, queries, keys, channel, sums);
+  if constexpr (FixedDim != 0) {
+    static_assert(FixedDim % kChannels == 0 && !kReadsPairs<Decode>);
+    SPLITFUSE_UNROLL
+    for (int at = kChannels; at < FixedDim; at += kChannels)
+      multiply_line<S, kPerLine, false>(decode, queries + at * S::kWidth, keys, channel + at, sums);
+  } else {
+    while (channel = as_index(channel + kChannels), (queries += kChannels * S::kWidth) != end)
+      multiply_line<S, kPerLine, false>(decode, queries, keys, channel, sums);
+  }
   if constexpr (kVectorsPerRead<Decode> < kPerLine || kReadsPairs<Decode>) {
     if (dim % kChannels != 0)
       multiply_line<S, kLine / kLanes, false, kReadsPairs<Decode>>(decode, queries, keys, channel,
@@ -167,13 +178,13 @@ SPLITFUSE_INLINE void write_folded(const Floats (&folded)[Count], float factor, 
 }
 
 /// As `score_by_channels`, with its layout of the queries.
-template <class S, int Rows, class Decode>
+template <class S, int Rows, class Decode, int FixedDim = 0>
 [[gnu::noinline]] void score_slice(const SliceWork& work, const float* queries,
                                    const SliceRows& rows) {
   constexpr int kKeys = Rows <= (kNarrowSlices ? 2 : 6) ? 4 : 2;  // For which there are registers.
   constexpr int kStep = std::max(kKeys, S::kKeysPerVector);
   const auto decode = Decode::of(work.keys, 0);
-  const int64_t dim = work.keys.dim / (kReadsPairs<Decode> ? 2 : 1);
+  const int64_t dim = FixedDim != 0 ? FixedDim : work.keys.dim / (kReadsPairs<Decode> ? 2 : 1);
   const float factor = work.factor;
   float* scores = work.scores;
   const auto [now, later, count] = rows;
@@ -187,7 +198,7 @@ template <class S, int Rows, class Decode>
         keys.now[index] = now[first + key + index];
         keys.later[index] = later[first + key + index];
       }
-      multiply_keys<S, Rows>(decode, queries, keys, 0, dim, folded + key * Rows / 4);
+      multiply_keys<S, Rows, FixedDim>(decode, queries, keys, 0, dim, folded + key * Rows / 4);
     }
     write_folded<S, Rows, kStep>(folded, factor, scores);
   }
@@ -306,13 +317,14 @@ SPLITFUSE_INLINE void add_sums(const Floats (&sums)[Rows][Vectors], const Block&
 /// Adds weights times values to `Rows` rows of the block's sums, from `channel` on, as `add_passes`
 /// does. The channels stay in the decoder's order. Only `FromMemory` does it take a piece of a
 /// slice, whose sums go on from those of the piece before and so come to the same bits.
-template <bool FromMemory, bool Pairs, int Rows, class Decode, int Vectors>
+template <bool FromMemory, bool Pairs, int Rows, class Decode, int Vectors, int FixedDim = 0>
 [[gnu::noinline]] void add_slice(const SliceWork& work, const Block& block, const SliceRows& rows,
                                  int64_t channel) {
   constexpr Passes kPasses = slice_passes_for(Rows, Pairs);
   constexpr int kWidth = std::bit_ceil(unsigned{Rows});
   const auto decode = Decode::of(work.values, 0);
-  const int64_t dim = work.values.dim;
+  const int64_t dim = FixedDim != 0 ? FixedDim : work.values.dim;
+  if (FixedDim != 0) channel = 0;
   const auto [now, later, count] = rows;
   int64_t end = channel;
   while (kPasses.take((dim - end) / kLanes) == Vectors) end += Vectors * kLanes;

@@ -27,12 +27,18 @@ struct SliceStages {
   template <class Decode>
   static constexpr bool kStrides = Target::kLongSlices&& kChannelBytes<Decode> > 1;
 
+  template <int Rows, bool Pairs>
+  static constexpr bool kFixesDim = Target::kFixesSmallDim&& Rows <= 4 && !Pairs;
+
   template <class S, int Rows, class Decode>
-  void score_by_channels() {
+  void score_by_channels(int64_t dim) {
     if constexpr (goes_in_halves(Rows)) {
       listed.score = score_in_halves<S, Decode>;
     } else {
       listed.score = score_slice<S, Rows, Decode>;
+    }
+    if constexpr (kFixesDim<Rows, kReadsPairs<Decode>>) {
+      if (dim == kSmallDim) listed.score = score_slice<S, Rows, Decode, kSmallDim>;
     }
     strided.score = nullptr;
     if constexpr (kStrides<Decode> && Rows <= 4) strided.score = score_strided<S, Rows, Decode>;
@@ -60,6 +66,9 @@ struct SliceStages {
     } else {
       listed.add = is_cached ? &add_slice<false, Pairs, Rows, Decode, Vectors>
                              : &add_slice<Target::kLongSlices, Pairs, Rows, Decode, Vectors>;
+    }
+    if constexpr (kFixesDim<Rows, Pairs> && Vectors * kLanes == kSmallDim) {
+      if (dim == kSmallDim) listed.add = add_slice<false, Pairs, Rows, Decode, Vectors, kSmallDim>;
     }
     if constexpr (kStrides<Decode>) {
       strided.weigh = weigh_strided<S, Pairs>;

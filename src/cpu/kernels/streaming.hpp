@@ -79,8 +79,8 @@ class StreamingKernel {
   void load_queries(const ItemRows& rows, const Block& block) const {
     rows.load_queries(block, words_, work_.staging);
     if (is_by_channels(block.width)) {
-      return arrange_channels(work_.staging, block.width, block.num_rows, words_.stride, unzips_keys_,
-                              block.queries);
+      return arrange_channels(work_.staging, block.width, block.num_rows, words_.stride,
+                              unzips_keys_, block.queries);
     }
     arrange_quads(work_.staging, block.width, used_vectors(block), words_.stride, block.queries);
   }

@@ -22,7 +22,7 @@ struct Avx512Base : TargetBase {
 /// Tuned on Ice Lake.
 struct XeonBase : Avx512Base {
   static constexpr bool kSplitsBf16 = true, kConvertsInPassing = true, kDoublesSteps = true;
-  static constexpr bool kPipelines = true;
+  static constexpr bool kPipelines = true, kProbesForLead = true, kFixesSmallDim = true;
   static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
 };
 

@@ -72,7 +72,8 @@ struct TargetBase {
   static constexpr int kPrefetchStreams = 2, kLongTileKeyBytes = 128, kFloatPassRows = 4;
   static constexpr bool kDoublesSteps = false;  ///< See kernels/doubled_steps.hpp.
   static constexpr bool kPipelines = false;     ///< See kernels/pipelined.hpp.
-  static constexpr bool kLongSlices = false, kFetchesAcrossHeads = false;
+  static constexpr bool kLongSlices = false, kFetchesAcrossHeads = false, kProbesForLead = false;
+  static constexpr bool kFixesSmallDim = false;
   static constexpr bool kShufflesKeys = false;  ///< See kernels/quads.hpp.
   static constexpr int kSliceStreams = kLanes / 2, kBytesAhead = 12 << 10;
 };
