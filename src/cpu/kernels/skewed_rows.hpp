@@ -8,7 +8,7 @@
 
 SPLITFUSE_TARGET_BEGIN
 
-/// How many of a block's rows share their vectors. Four lanes were never timed with it.
+/// How many of a block's rows share their vectors. Targets with four lanes were not timed.
 constexpr int skew_for(int num_rows) {
   if (kLanes == 4 || num_rows % 2 != 0) return 1;
   return num_rows % 4 == 0 ? 4 : 2;

@@ -28,7 +28,7 @@ struct SliceStages {
   static constexpr bool kStrides = Target::kLongSlices&& kChannelBytes<Decode> > 1;
 
   template <int Rows, bool Pairs>
-  static constexpr bool kFixesDim = Target::kFixesSmallDim&& Rows <= 4 && !Pairs;
+  static constexpr bool kFixesDim = Rows <= 4 && !Pairs && Target::kFixesSmallDim;
 
   template <class S, int Rows, class Decode>
   void score_by_channels(int64_t dim) {
