@@ -73,12 +73,14 @@ template <class Decode>
                                        int64_t dim, const KeyTile& tile, int64_t end,
                                        Int16ScoreWriter writer, Prefetcher::Cursor& cursor) {
   constexpr int kKeys = kAccumulators / 2;
-  constexpr int kKeysAhead = 2 * kKeys;  // These come on from the L2 cache to the L1 cache.
+  // These come on from the L2 cache to the L1 cache. On Ice Lake that would cost up to 3%.
+  constexpr int kKeysAhead = 2 * kKeys;
+  const int64_t bytes_ahead = Target::kPromotesKeys ? dim / 2 * Decode::kBytesPerWord : 0;
   Prefetcher::Cursor ahead = cursor;
   for (int64_t first = 0; first < end; first += kKeys) {
     Ints sums[kKeys][2] = {};
     const std::byte* const* coming = tile.key_rows + std::min(first + kKeysAhead, end - kKeys);
-    for (int64_t byte = 0; byte < dim / 2 * Decode::kBytesPerWord; byte += kCacheLine) {
+    for (int64_t byte = 0; byte < bytes_ahead; byte += kCacheLine) {
       SPLITFUSE_UNROLL
       for (int key = 0; key < kKeys; ++key) __builtin_prefetch(coming[key] + byte);
     }

@@ -22,8 +22,9 @@ class StreamingKernel {
  public:
   static constexpr const char* kName = "streaming";
   static constexpr bool kIsAvailable = true;
-  /// A tile's values are first read after its scores, so they can be prefetched during those.
-  static constexpr bool kReadsValuesLate = true;
+  /// A tile's values are first read after its scores, so they can be prefetched during those. Ice
+  /// Lake does better with the whole next tile, in longer streams: by up to a tenth for int8.
+  static constexpr bool kReadsValuesLate = !Target::kFetchesWholeTiles;
   template <class S>
   static constexpr int kKeyStep = kAccumulators;
 
@@ -89,7 +90,7 @@ class StreamingKernel {
     ahead_.between_loops(2 * kRoundsPerPause);
     if (&tile.source() != planned_.source || tile.padded_size() != planned_.size)
       plan_tiles_like(tile, num_rows);
-    if (num_rows <= max_width()) {
+    if (kReadsValuesLate && num_rows <= max_width()) {
       std::tie(ahead_, ahead_of_values_) = prefetcher.start(ahead, score_rounds_, value_rounds_);
     } else {
       ahead_ = prefetcher.start(ahead, score_rounds_ + value_rounds_);

@@ -23,6 +23,7 @@ struct Avx512Base : TargetBase {
 struct XeonBase : Avx512Base {
   static constexpr bool kSplitsBf16 = true, kConvertsInPassing = true, kDoublesSteps = true;
   static constexpr bool kPipelines = true, kProbesForLead = true, kFixesSmallDim = true;
+  static constexpr bool kFetchesWholeTiles = true, kPromotesKeys = false;
   static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
 };
 

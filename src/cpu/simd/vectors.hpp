@@ -73,7 +73,7 @@ struct TargetBase {
   static constexpr bool kDoublesSteps = false;  ///< See kernels/doubled_steps.hpp.
   static constexpr bool kPipelines = false;     ///< See kernels/pipelined.hpp.
   static constexpr bool kLongSlices = false, kFetchesAcrossHeads = false, kProbesForLead = false;
-  static constexpr bool kFixesSmallDim = false;
+  static constexpr bool kFixesSmallDim = false, kFetchesWholeTiles = false, kPromotesKeys = true;
   static constexpr bool kShufflesKeys = false;  ///< See kernels/quads.hpp.
   static constexpr int kSliceStreams = kLanes / 2, kBytesAhead = 12 << 10;
 };
