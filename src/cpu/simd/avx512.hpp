@@ -24,7 +24,7 @@ struct XeonBase : Avx512Base {
   static constexpr bool kSplitsBf16 = true, kConvertsInPassing = true, kDoublesSteps = true;
   static constexpr bool kPipelines = true, kProbesForLead = true, kFixesSmallDim = true;
   static constexpr bool kFetchesWholeTiles = true, kPromotesKeys = false;
-  static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256;
+  static constexpr int kPrefetchStreams = 4, kLongTileKeyBytes = 256, kLongestHitNanoseconds = 140;
 };
 
 inline constexpr int kAccumulators = 16;

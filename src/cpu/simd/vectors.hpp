@@ -76,6 +76,7 @@ struct TargetBase {
   static constexpr bool kFixesSmallDim = false, kFetchesWholeTiles = false, kPromotesKeys = true;
   static constexpr bool kShufflesKeys = false;  ///< See kernels/quads.hpp.
   static constexpr int kSliceStreams = kLanes / 2, kBytesAhead = 12 << 10;
+  static constexpr int kLongestHitNanoseconds = 90;
 };
 struct Target;
 
