@@ -13,8 +13,8 @@ SPLITFUSE_TARGET_BEGIN
 /// cache keeps some lines of anything. No result may depend on the answer.
 inline bool seems_cached(const Region& region) {
   using Clock = std::chrono::steady_clock;
-  // On Zen 5, hits take 35 to 60 ns and misses over 120. On Ice Lake, hits take up to 130 where
-  // small pages miss the TLB, and misses over 150.
+  // On Zen 5, hits take 35 to 60 ns and misses over 120. On Ice Lake, hits take up to 130 in 4 KB
+  // pages, and most misses over 150.
   constexpr std::chrono::nanoseconds kLongestHit{Target::kLongestHitNanoseconds};
   const auto value_at = [&](int quarter) -> const volatile std::byte* {
     // The CPU may have fetched the start of a page when it read the page before.
